@@ -77,6 +77,21 @@ DEV u32 and_or(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
+// The bits of `a` where the mask is set, and those of `b` elsewhere, in one instruction.
+DEV u32 choose_bits(u32 mask, u32 a, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(a), "r"(b));
+  return result;
+}
+
+// One half of a pair in both halves. As an operand of `fma_pairs` it costs no instruction.
+DEV u32 twice(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 // Two to the power of x, within 2 ulp. Exactly 1 at 0, and 0 at minus infinity.
 DEV float fast_exp2(float x) {
   float result;

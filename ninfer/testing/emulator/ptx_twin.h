@@ -123,6 +123,8 @@ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
 inline float half_to_float(u16 bits) { return bits_as<_Float16>(bits); }
 inline u16 float_to_half(float value) { return bits_as<u16>(static_cast<_Float16>(value)); }
 inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+inline u32 choose_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+inline u32 twice(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
 inline float fast_exp2(float x) { return exp2f(x); }
 
 inline void copy_async(void* to, const void* from, bool wanted = true) {

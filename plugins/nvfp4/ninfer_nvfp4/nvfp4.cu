@@ -1,31 +1,39 @@
-// E2M1 codes with an E4M3 scale for each 16 columns of a row. A slice is [32 lanes][4 words], one word for each group,
+// E2M1 codes with an E4M3 scale for each 16 columns of a row. A slice is [32 lanes][4 words], two words for eight pairs,
 // and then [8][8 bytes]: the scales of rows g and g + 8.
 //
 // A code times its scale has six significant bits, so one bfloat16 multiplication applies the scale exactly, and the
 // tensor cores can add up a whole row. A code's bits, dropped into a bfloat16 (sign at 15, the rest at 8..6), read
 // 2^-126 of its value, and scales are kept times 2^118, so results are 2^-8 of the weights: see decode_gain.
+//
+// Decoding limits the matmul, so a pair takes only a rotation and a mask: pair i of the eight lies 2i bits to the right
+// of where a bfloat16 wants it. Three such pairs fit in each word, and the last two in the bits that both have spare.
 struct Format {
   static constexpr int GROUPS = 0, SLICE_BYTES = 576, RECORD_BYTES = 2 * SLICE_BYTES;
   static constexpr bool ROW_SCALES = true;
-  static constexpr u32 BOTH = 0x10001, SIGN = 0x8000 * BOTH, MAGNITUDE = 0x01c0 * BOTH;
+  static constexpr u32 BOTH = 0x10001, SIGN = 0x8000 * BOTH, CODE = SIGN | 0x01c0 * BOTH;
+  static constexpr u32 SPARE_OF_FIRST = 0x0603 * BOTH;
+  static constexpr u32 SCALE = 0x0ff0 * BOTH;  // the bits of its bfloat16 that are kept
 
   using Words = Packed<u32, 4>;
   using Scales = Packed<u32, 2>;
+
+  // Which bits of a pair come from the first of its two words.
+  static DEV constexpr u32 in_first_word(int i) { return i == 4 || i == 7 ? SPARE_OF_FIRST : i == 0 || i == 2 || i == 5 ? ~0u : 0; }
+
+  static DEV u32 rotate_left(u32 bits, int by) { return by % 32 ? bits << by | bits >> (32 - by) : bits; }
 
   static DEV Slice<GROUPS> decode(const u8* record, int slice) {
     const u8* from = record + slice * SLICE_BYTES;
     const Words words = reinterpret_cast<const Words*>(from)[lane_index()];
     const Scales scales = reinterpret_cast<const Scales*>(from + 512)[lane_index() / 4];
     Slice<GROUPS> out;
-    UNROLL for (int group = 0; group < 4; group++) {
-      const u32 word = words.items[group], bytes = scales.items[group / 2];
-      const u32 both_rows = and_or(group % 2 ? bytes >> 4 : bytes << 4, 0x0ff0 * BOTH, 0x7000 * BOTH);
-      const u32 upper = __byte_perm(both_rows, 0, 0x1010), lower = __byte_perm(both_rows, 0, 0x3232);
-      // Adding -0 changes nothing, so these compile to plain multiplications.
-      out.pairs[4 * group] = fma_pairs(word & (SIGN | MAGNITUDE), upper, SIGN);
-      out.pairs[4 * group + 1] = fma_pairs(word << 6 & (SIGN | MAGNITUDE), lower, SIGN);
-      out.pairs[4 * group + 2] = fma_pairs(and_or(word << 3, MAGNITUDE, word << 1 & SIGN), upper, SIGN);
-      out.pairs[4 * group + 3] = fma_pairs(and_or(word >> 4, MAGNITUDE, word << 2 & SIGN), lower, SIGN);
+    UNROLL for (int pair = 0; pair < 16; pair++) {
+      const int half = pair / 8, i = pair % 8;
+      const u32 first = words.items[2 * half], second = words.items[2 * half + 1], mask = in_first_word(i);
+      const u32 word = mask == ~0u ? first : mask == 0 ? second : choose_bits(mask, first, second);
+      const u32 both_rows = and_or(rotate_left(scales.items[half], i / 4 * 8), SCALE, 0x7000 * BOTH);
+      // Adding -0 changes nothing, so this compiles to a plain multiplication.
+      out.pairs[pair] = fma_pairs(rotate_left(word, 2 * i) & CODE, twice(both_rows, pair % 2), SIGN);
     }
     return out;
   }
@@ -33,16 +41,17 @@ struct Format {
   // codes_of(pair) has a code in each half word, and scale_of(pair) is the E4M3 code of that pair's group.
   template <typename Codes, typename Scale>
   static DEV void write(u8* record, int slice, Codes codes_of, Scale scale_of) {
-    constexpr int SIGN_AT[4] = {15, 9, 14, 13}, MAGNITUDE_AT[4] = {6, 0, 3, 10};
     Words words = {};
     Scales scales = {};
     UNROLL for (int pair = 0; pair < 16; pair++) {
-      // A scale is kept as bits 11..4 of its bfloat16, which has no room for zero or a sign: the codes take those.
+      const int half = pair / 8, i = pair % 8;
+      // The bits that are kept of a scale have no room for zero or a sign: the codes take those.
       const float scale = E4M3::decode(scale_of(pair));
       const u32 codes = scale == 0.f ? 0 : codes_of(pair) ^ (scale < 0.f ? 8 * BOTH : 0);
-      const u32 byte = to_bf16(fabsf(scale) * 0x1p118f) >> 4 & 255;
-      words.items[pair / 4] |= (codes >> 3 & BOTH) << SIGN_AT[pair % 4] | (codes & 7 * BOTH) << MAGNITUDE_AT[pair % 4];
-      scales.items[pair / 8] |= byte << (pair / 4 % 2 * 8 + pair % 2 * 16);
+      const u32 bits = rotate_left((codes & 8 * BOTH) << 12 | (codes & 7 * BOTH) << 6, 32 - 2 * i);
+      words.items[2 * half] |= bits & in_first_word(i);
+      words.items[2 * half + 1] |= bits & ~in_first_word(i);
+      scales.items[half] |= rotate_left((to_bf16(fabsf(scale) * 0x1p118f) & SCALE) << pair % 2 * 16, 32 - i / 4 * 8);
     }
     u8* to = record + slice * SLICE_BYTES;
     reinterpret_cast<Words*>(to)[lane_index()] = words;
