@@ -189,7 +189,10 @@ class Options(CacheOptions):
         int, None, "lower max-context to what fits, but fail below this many tokens", minimum=2, metavar="MIN"
     )
     embedding_on_host: bool = option(bool, False, "keep the embedding table in pinned RAM, where the GPU reads it")
-    prefill_chunk: int = option(int, 2048, "prompt tokens per pass, a multiple of 128", minimum=128, maximum=16384)
+    prefill_chunk: int | None = option(
+        int, None, "prompt tokens per pass, a multiple of 128 (default: 2048, or 4096 with over 40 GiB of GPU memory)",
+        minimum=128, maximum=16384,
+    )  # fmt: skip
     prefill_activations: str | None = option(
         str, None, "number format of a long prefill's matmuls (default: fp8 where calibrated for it, otherwise bf16)",
         choices=("bf16", "fp8", "int8", "nvfp4"),
@@ -232,10 +235,16 @@ class Options(CacheOptions):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.prefill_chunk % 128:
+        if self.prefill_chunk and self.prefill_chunk % 128:
             raise OptionError(f"--prefill-chunk takes a multiple of 128, not {self.prefill_chunk}")
         if self.fit_context and isinstance(self.max_context, int) and self.fit_context > self.max_context:
             raise OptionError(f"--fit-context {self.fit_context} is above --max-context {self.max_context}; lower it")
+
+    @property
+    def chunk_tokens(self) -> int:
+        """`prefill_chunk` in a plan's options, which have settled it."""
+        assert self.prefill_chunk
+        return self.prefill_chunk
 
     @classmethod
     def from_keywords(

@@ -40,6 +40,7 @@ from ninfer.ops.residual import Columns, Norm, Residual
 from ninfer.ops.rounds import draft_batch, last_rows, offer_drafts
 from ninfer.ops.sampler import Scores, score
 from ninfer.ops.sources import PackedTensor, join_rows
+from ninfer.ops.unscaled import MatmulInput
 from ninfer.ops.weight_format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.sampling import Sampling
@@ -110,6 +111,7 @@ __all__ += [
     "Encoder",
     "GatedMlp",
     "Grammar",
+    "MatmulInput",
     "Matrix",
     "Media",
     "MediaLayout",

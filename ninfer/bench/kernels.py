@@ -49,7 +49,7 @@ def round_kernels(session: Session, decode: Decode) -> Json:
 
 def chunk_kernels(session: Session, prompt_tokens: int) -> Json:
     """Of a prompt's last whole chunk."""
-    count = min(prompt_tokens - 1, session.plan.options.prefill_chunk)
+    count = min(prompt_tokens - 1, session.plan.options.chunk_tokens)
     start = (prompt_tokens - 1) // count * count - count
     session.take_device()
     _seat(session, 0, session.job(session.prompt(prompt_tokens), 1), prompt_tokens + 1, start)
@@ -68,7 +68,7 @@ def matrices_by_tensor(matrices: Iterable[Matrix]) -> dict[int, Matrix]:
 
 
 def _seat(session: Session, slot: int, job: Job, limit: int, prefilled: int) -> None:
-    runner, chunk, pages = session.runner, session.plan.options.prefill_chunk, pages_for(limit)
+    runner, chunk, pages = session.runner, session.plan.options.chunk_tokens, pages_for(limit)
     if (slot + 1) * pages > session.resident.memory.pages:
         raise OptionError("the KV pool is too small for --kernels to seat every request; raise --kv-capacity")
     runner.map_pages(slot, range(slot * pages, (slot + 1) * pages), 0)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ninfer.engine.cache.mover import Mover, OnGpu
-from ninfer.engine.messages import Media
 from ninfer.engine.runner import Runner
 from ninfer.engine.scheduler import pages_for
 from ninfer.ops.slots import PAGE_TOKENS
@@ -26,9 +25,9 @@ class SkippingRunner:
         self._pages[slot] = list(pages)
         self._runner.map_pages(slot, pages, first)
 
-    def prefill(self, slot: int, start: int, count: int, media: Sequence[Media] = ()) -> Callable[[], float]:
+    def prefill(self, slot: int, start: int, count: int, *more: Any) -> Callable[[], float]:
         if not (self.skipping and start):
-            return self._runner.prefill(slot, start, count, media)
+            return self._runner.prefill(slot, start, count, *more)
         pages = self._pages[slot]
         target = pages[start // PAGE_TOKENS : pages_for(start + count)]
         return self._runner.resident.device.timed(lambda: self._mover.copy(OnGpu(target), OnGpu(pages[: len(target)])))

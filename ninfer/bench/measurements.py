@@ -119,7 +119,7 @@ class Gap:
         return Needs(self.tokens + 1, [self.tokens + 1, listener])
 
     def run(self, session: Session, repeats: int) -> Json:
-        self._once(session, min(self.tokens, 2 * session.plan.options.prefill_chunk))
+        self._once(session, min(self.tokens, 2 * session.plan.options.chunk_tokens))
         runs = [self._once(session, self.tokens) for _ in range(repeats)]
         return {"tokens": self.tokens, "ms": 1000 * statistics.median(runs), "spread": spread(runs)}
 

@@ -1,10 +1,11 @@
 """What every device offers. Work runs in the order it is asked for, though perhaps later."""
 
+import contextlib
 import ctypes
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Device(ABC):
         self.card = card
         self.activation_dtype = BF16 if card else np.dtype(np.float32)
         self._scratch: dict[str, Tensor] = {}
+        self._scratch_prefix = ""
 
     # Memory
 
@@ -71,10 +73,19 @@ class Device(ABC):
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """Memory shared by all who use this name, so its contents last until the next of them writes."""
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        name, nbytes = self._scratch_prefix + name, math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._scratch or self._scratch[name].nbytes < nbytes:
             self._scratch[name] = self._take(WORKSPACE, nbytes)
         return self._scratch[name].view(shape, dtype)
+
+    @contextlib.contextmanager
+    def separate_scratch(self, prefix: str) -> Iterator[None]:
+        """Meanwhile scratch names have this prefix, so that the work leaves the buffers of other work as they are."""
+        earlier, self._scratch_prefix = self._scratch_prefix, prefix
+        try:
+            yield
+        finally:
+            self._scratch_prefix = earlier
 
     @abstractmethod
     def _take(self, purpose: str, nbytes: int) -> Tensor: ...

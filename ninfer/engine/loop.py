@@ -1,5 +1,6 @@
 """The engine's step: admit, queue a round, read the round before it, and queue a chunk of a prompt."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ class Loop:
 
     def __init__(self, runner: Runner, options: Options, cache: CacheSetup) -> None:
         memory = runner.resident.memory
-        self.scheduler = Scheduler[Request](memory.slots, memory.pages, memory.max_width, options.prefill_chunk)
+        self.scheduler = Scheduler[Request](memory.slots, memory.pages, memory.max_width, options.chunk_tokens)
         self.cache = cache.open(runner.resident, self.scheduler)
         self.pauses = 0
         self._found_no_room: Request | None = None  # and need not try again until some request stops running
@@ -89,6 +90,9 @@ class Loop:
             self._read_round()  # it may end a request, and a paused one must have nothing in flight
         while not self.scheduler.can_grow():
             self._guarded(self.scheduler.running[-1], self._pause)
+        self._grow()
+
+    def _grow(self) -> None:
         for request in self.scheduler.running:
             if added := self.scheduler.grow(request):
                 self._runner.map_pages(request.slot, request.pages, len(request.pages) - added)
@@ -115,8 +119,8 @@ class Loop:
                 if not other.saved:
                     self.cache.introduce(other, [request])
 
-    def _queue_round(self) -> None:
-        requests = self.scheduler.next_round()
+    def _queue_round(self, mid_chunk: Request | None = None) -> None:
+        requests = self.scheduler.next_round(mid_chunk)
         if not requests:
             self._read_round()
             return
@@ -176,9 +180,17 @@ class Loop:
                 request.send(Prefilled(done))
 
     def _prefill(self, request: Request, start: int, count: int) -> None:
-        wait = self._runner.prefill(request.slot, start, count, request.job.media)
+        # The last of the rounds that the chunk owes comes after it, in the next step.
+        interludes = [functools.partial(self._queue_round_within, request)] * (self.scheduler.rounds_owed - 1)
+        wait = self._runner.prefill(request.slot, start, count, request.job.media, interludes)
         self._chunk_in_flight = request, start + count, wait
         self.cache.after_chunk(request)
+
+    def _queue_round_within(self, prefilling: Request) -> None:
+        """Nobody can be paused in the middle of a chunk, so without pages the round waits until after it."""
+        if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
+            self._grow()
+            self._queue_round(prefilling)
 
     def _guarded(self, request: Request, action: Callable[..., None], *arguments: object) -> None:
         """A fault in one request's own work fails that request alone. A fault of the device is everyone's."""

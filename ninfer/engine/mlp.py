@@ -1,10 +1,10 @@
 """The one layer that every model and drafter so far has in common, down to the names of its tensors."""
 
-from ninfer.devices.tensor import Tensor
 from ninfer.engine.weights import Weights
 from ninfer.ops.batch import Batch
 from ninfer.ops.linear import gated_mlp
 from ninfer.ops.projection import Projection
+from ninfer.ops.unscaled import MatmulInput
 
 
 class GatedMlp:
@@ -15,5 +15,5 @@ class GatedMlp:
         self.gate_up = weights.matrix({f"{role}.gate": gate, f"{role}.up": up}, gated=True)
         self.down = weights.matrix({f"{role}.down": weights.tensor(f"{prefix}.down_proj.weight", hidden, width)})
 
-    def __call__(self, batch: Batch, x: Tensor) -> Projection:
+    def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         return gated_mlp(batch, x, self.gate_up, self.down)

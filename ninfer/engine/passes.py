@@ -1,6 +1,8 @@
 """The two kinds of pass over the model: a chunk of a prompt, and a round."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Sequence
 
 import attrs
@@ -20,6 +22,8 @@ from ninfer.ops.residual import Columns
 from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
 from ninfer.ops.sampler import score
 from ninfer.ops.slots import SPAN
+
+_NORMS_A_LAYER = 2  # with another number, a chunk's parts are only less even
 
 
 def _forward(resident: Resident, batch: Batch) -> Features:
@@ -45,14 +49,22 @@ def chunk_of(resident: Resident, slot: int, start: int, count: int) -> Batch:
 
 
 def prefill(
-    resident: Resident, slot: int, start: int, count: int, scored: int = 0, media: Sequence[Media] = ()
+    resident: Resident,
+    slot: int,
+    start: int,
+    count: int,
+    scored: int = 0,
+    media: Sequence[Media] = (),
+    interludes: Sequence[Work] = (),
 ) -> None:
     """Consumes `count` tokens of a slot's history. A prompt needs no logits: the first round takes its last token.
 
     For the last `scored` of them, the loss of the token that follows each goes into `resident.losses`.
-    `media` are those of the whole prompt.
+    `media` are those of the whole prompt. `interludes` may run rounds of other slots, and cut the pass into even parts.
     """
     batch = chunk_of(resident, slot, start, count)
+    if interludes:
+        batch = attrs.evolve(batch, before_norm=_spread(interludes, _NORMS_A_LAYER * resident.layers))
     if resident.media and media:
         batch = attrs.evolve(batch, inlay=resident.media.inlay(batch, slot, start, media))
     features = _consume(resident, batch)
@@ -61,6 +73,19 @@ def prefill(
         end = start + count
         targets, out = resident.table.history[slot][end - scored + 1 : end + 1], resident.losses[end - scored : end]
         token_losses(batch, features.hidden[count - scored :], resident.model.head, targets, out)
+
+
+def _spread(interludes: Sequence[Work], calls: int) -> Work:
+    """Of about so many calls of the result, some run the next of the interludes."""
+    due, counter = collections.defaultdict(list), itertools.count()
+    for number, interlude in enumerate(interludes, start=1):
+        due[number * calls // (len(interludes) + 1)].append(interlude)
+
+    def call() -> None:
+        for interlude in due[next(counter)]:
+            interlude()
+
+    return call
 
 
 def rehearse_media(resident: Resident, longest_chunk: int) -> None:
@@ -104,10 +129,13 @@ class Round:
         device = resident.device
         self._resident = resident
         self._members = members
-        self.batch = Batch(device, resident.table, device.scratch("spans", members.shape, SPAN), width)
-        self.reports = device.scratch("reports", members.shape, REPORT)
-        words = -(-resident.table.counts.shape[1] // 32)
-        self.masks = device.scratch("token masks", (self.batch.sequences, width, words), np.uint32)
+        # With several slots, a round may run in the middle of another slot's chunk.
+        self._own_scratch = functools.partial(device.separate_scratch, "round " if resident.memory.slots > 1 else "")
+        with self._own_scratch():
+            self.batch = Batch(device, resident.table, device.scratch("spans", members.shape, SPAN), width)
+            self.reports = device.scratch("reports", members.shape, REPORT)
+            words = -(-resident.table.counts.shape[1] // 32)
+            self.masks = device.scratch("token masks", (self.batch.sequences, width, words), np.uint32)
         self.verify: Work = self._verify
         self.settle: Work = self._settle
 
@@ -126,16 +154,18 @@ class Round:
 
     def _verify(self) -> None:
         """Runs the target over each slot's anchor and drafts."""
-        begin_round(self.batch, self._members)
-        self._features = _forward(self._resident, self.batch)
-        self.logits = linear(self.batch, self._features.hidden, self._resident.model.head, "logits")
+        with self._own_scratch():
+            begin_round(self.batch, self._members)
+            self._features = _forward(self._resident, self.batch)
+            self.logits = linear(self.batch, self._features.hidden, self._resident.model.head, "logits")
 
     def _settle(self) -> None:
         """Samples every position, keeps the drafts that agree, and drafts again."""
-        masks = self.masks.view((self.batch.tokens, self.masks.shape[2]))
-        scores = score(self.batch, self.logits, self._resident.token_limit, masks=masks)
-        accept(self.batch, scores.sample(), self.reports)
-        self.rankings = scores.rank()
-        for drafter in self._resident.drafters:
-            drafter.draft(self.batch, self._features)
-        end_round(self.batch, self.reports)
+        with self._own_scratch():
+            masks = self.masks.view((self.batch.tokens, self.masks.shape[2]))
+            scores = score(self.batch, self.logits, self._resident.token_limit, masks=masks)
+            accept(self.batch, scores.sample(), self.reports)
+            self.rankings = scores.rank()
+            for drafter in self._resident.drafters:
+                drafter.draft(self.batch, self._features)
+            end_round(self.batch, self.reports)

@@ -26,6 +26,7 @@ from ninfer.options import Options
 class Resident:
     device: Device
     model: Model
+    layers: int
     drafters: Mapping[Drafter, int]  # each with the most drafts it offers
     weights: Weights
     memory: SequenceMemory
@@ -102,6 +103,7 @@ class Blueprint:
         return Resident(
             device=device,
             model=model,
+            layers=self.info.layers,
             drafters=drafters,
             weights=weights,
             memory=memory,

@@ -61,7 +61,7 @@ class Runner:
 
     def prepare(self) -> None:
         """Runs every shape of pass once and captures the rounds, so that no request waits for that."""
-        longest = min(self._options.prefill_chunk, self._table.max_context - 1)
+        longest = min(self._options.chunk_tokens, self._table.max_context - 1)
         for count in (longest, min(longest, SHORT_PREFILL)):
             scored = count if self.resident.losses else 0
             self._device.warm_up(functools.partial(prefill, self.resident, 0, 0, count, scored))
@@ -148,12 +148,17 @@ class Runner:
 
     # Passes
 
-    def prefill(self, slot: int, start: int, count: int, media: Sequence[Media] = ()) -> Callable[[], float]:
-        """The result waits for the chunk to end. `media` are the whole prompt's, and encoding one waits here."""
+    def prefill(
+        self, slot: int, start: int, count: int, media: Sequence[Media] = (), interludes: Sequence[Work] = ()
+    ) -> Callable[[], float]:
+        """The result waits for the chunk to end. `media` are the whole prompt's, and encoding one waits here.
+
+        `interludes` are called between the layers of a long chunk, and may run rounds of other slots.
+        """
         is_text = not any(run.start <= start + count and start < run.start + run.tokens for run in media)
         if short := next((chunk for chunk in self._short_chunks if is_text and count <= chunk.width), None):
             return self._device.timed(lambda: short.run(slot, start, count))
-        return self._device.timed(lambda: prefill(self.resident, slot, start, count, media=media))
+        return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
 
     def losses(self, tokens: Sequence[int], first: int) -> np.ndarray:
         """The negative log-probability of each of `tokens[first:]`, given those before it.
@@ -165,7 +170,7 @@ class Runner:
             raise CheckpointError(f"the tokenizer gives the id {max(tokens)}, which the model lacks; use its own")
         self.map_pages(0, range(-(-len(tokens) // PAGE_TOKENS)), 0)
         self._device.upload(self._table.history[0][: len(tokens)], np.array(tokens, np.int32))
-        inputs, chunk = len(tokens) - 1, self._options.prefill_chunk
+        inputs, chunk = len(tokens) - 1, self._options.chunk_tokens
         for start in range(0, inputs, chunk):
             end = min(start + chunk, inputs)
             prefill(self.resident, 0, start, end - start, scored=max(0, end - max(start, first - 1)))

@@ -11,8 +11,8 @@ import attrs
 from ninfer.engine.pool import Pool
 from ninfer.ops.slots import PAGE_TOKENS
 
-# While others decode, a prefill chunk is followed by one round for each so many of its tokens. That leaves the
-# prompt about four fifths of the time.
+# While others decode, a prefill chunk owes them one round for each so many of its tokens. That leaves the prompt about
+# four fifths of the time.
 PREFILL_TOKENS_PER_ROUND = 256
 
 
@@ -64,7 +64,7 @@ class Scheduler(Generic[S]):
         self.reclaim: Callable[[int], bool] = lambda pages: pages <= self.pool.free
         # Beyond what the host has seen: the round in flight, the one being queued, and the drafter's work after it.
         self._lookahead = 3 * max_width
-        self._rounds_owed = 0
+        self.rounds_owed = 0  # by the last chunk
         self._shortest_first = False
 
     def admit(self, sequence: S, borrowed: Mapping[int, int] | None = None) -> bool:
@@ -109,16 +109,20 @@ class Scheduler(Generic[S]):
         self.pool.give(page for page in sequence.pages if page not in sequence.borrowed)
         sequence.slot, sequence.pages, sequence.borrowed = -1, [], set()
 
-    def next_round(self) -> list[S]:
-        """The sequences of the next round: all whose prompts are done."""
-        self._rounds_owed -= 1
-        return [sequence for sequence in self.running if not (sequence.unprefilled or sequence.is_arriving)]
+    def decoding(self, mid_chunk: S | None = None) -> list[S]:
+        """All whose prompts are done. `mid_chunk` is not, even if that chunk is its last."""
+        return [each for each in self.running if not (each.unprefilled or each.is_arriving or each is mid_chunk)]
+
+    def next_round(self, mid_chunk: S | None = None) -> list[S]:
+        """The sequences of the next round."""
+        self.rounds_owed -= 1
+        return self.decoding(mid_chunk)
 
     def next_chunk(self) -> tuple[S, int, int] | None:
         """(sequence, start, tokens) to prefill now, if it is a prompt's turn. Cuts depend on that prompt alone."""
         ready = [sequence for sequence in self.running if not sequence.is_arriving]
         prefilling = [sequence for sequence in ready if sequence.unprefilled]
-        if not prefilling or (self._rounds_owed > 0 and len(prefilling) < len(ready)):
+        if not prefilling or (self.rounds_owed > 0 and len(prefilling) < len(ready)):
             return None
         # Turns alternate, so that a short prompt does not wait out a long one, nor a long one starve.
         sequence = min(prefilling, key=lambda each: each.unprefilled) if self._shortest_first else prefilling[0]
@@ -127,7 +131,7 @@ class Scheduler(Generic[S]):
         if (index := bisect.bisect_right(sequence.cuts, start)) < len(sequence.cuts):
             count = min(count, sequence.cuts[index] - start)
         sequence.prefilled += count
-        self._rounds_owed = count // PREFILL_TOKENS_PER_ROUND
+        self.rounds_owed = count // PREFILL_TOKENS_PER_ROUND
         return sequence, start, count
 
     def _shortfall(self, sequence: S, extra_tokens: int = 0) -> int:

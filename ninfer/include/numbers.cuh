@@ -83,6 +83,12 @@ DEV T warp_max(T value) {
   return value;
 }
 
+// For keys. One instruction finds the largest of 32 words, where shuffles would take five steps.
+DEV u64 warp_max(u64 key) {
+  const u32 high = __reduce_max_sync(ALL_LANES, static_cast<u32>(key >> 32));
+  return static_cast<u64>(high) << 32 | __reduce_max_sync(ALL_LANES, key >> 32 == high ? static_cast<u32>(key) : 0u);
+}
+
 // Every thread of the block must take part. block_max is for values that are not negative.
 template <typename T, typename Reduce>
 DEV T block_reduce(T value, Reduce reduce_warp) {

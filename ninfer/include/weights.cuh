@@ -68,10 +68,9 @@ struct List {
   }
 };
 
-// How a segment is shared out among the blocks of a matmul: BLOCK_TILES tiles each, from block FIRST_BLOCK on.
-template <typename Segment_, int FIRST_BLOCK_, int BLOCK_TILES_>
+// Some blocks of a matmul, from FIRST_BLOCK on. Each has BLOCK_TILES of a segment's tiles, from its FIRST_TILE on.
+template <typename Segment_, int FIRST_BLOCK_, int BLOCKS_, int FIRST_TILE_, int BLOCK_TILES_>
 struct Share {
   using Weights = Segment_;
-  static constexpr int FIRST_BLOCK = FIRST_BLOCK_, BLOCK_TILES = BLOCK_TILES_;
-  static constexpr int BLOCKS = (Segment_::TILES + BLOCK_TILES - 1) / BLOCK_TILES;
+  static constexpr int FIRST_BLOCK = FIRST_BLOCK_, BLOCKS = BLOCKS_, FIRST_TILE = FIRST_TILE_, BLOCK_TILES = BLOCK_TILES_;
 };

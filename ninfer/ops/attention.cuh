@@ -55,12 +55,11 @@ struct Assignment {
 
   DEV u64 result_index(int row) const { return head_index(row) * splits + split; }
 
-  // If the block has no tile, says so in `weights` and returns true.
-  DEV bool is_idle(float* weights) const {
-    if (first_row < end_row && first_position < wanted.end) return false;
+  DEV bool is_idle() const { return first_row >= end_row || first_position >= wanted.end; }
+
+  DEV void report_idle(float* weights) const {
     const float nothing[2] = {-infinity(), 0.f};
     for (int row = first_row + threadIdx.x; row < end_row; row += THREADS) store(weights + 2 * result_index(row), nothing);
-    return true;
   }
 };
 

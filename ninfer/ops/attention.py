@@ -28,6 +28,11 @@ def rotary_frequencies(theta: float, dimensions: int) -> np.ndarray:
     return 1 / np.float32(theta) ** (np.arange(0, dimensions, 2, dtype=np.float32) / np.float32(dimensions))
 
 
+def _merging_warps(batch: Batch) -> int:
+    """For each head of each token."""
+    return 1 if batch.prefill else 4
+
+
 @attrs.frozen(kw_only=True)
 class Attention:
     """One layer's attention. Its input is a projection with the parts "attention.query", ".key" and ".value".
@@ -130,9 +135,9 @@ class Attention:
             *(queries, batch.spans, batch.width, splits, sums, weights, *self._cache_arguments(batch)),
             shared=shape.shared_bytes,
         )
-        heads = batch.tokens * self.query_heads
+        warps = batch.tokens * self.query_heads * _merging_warps(batch)
         arguments = sums, weights, splits, projected.tensor, batch.spans, batch.width, batch.tokens, out
-        device.launch(self._edges_program(batch, projected), "merge_splits", (-(-heads // 4),), 128, *arguments)
+        device.launch(self._edges_program(batch, projected), "merge_splits", (-(-warps // 4),), 128, *arguments)
 
     def _cache_arguments(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
         return self.cache.pages, batch.table.pages, batch.table.pages.shape[1]
@@ -171,6 +176,7 @@ class Attention:
             KEY_COLUMN=projected.parts[KEY].start,
             VALUE_COLUMN=projected.parts[VALUE].start,
             GATE_COLUMN=projected.parts[GATE].start if GATE in projected.parts else -1,
+            HEAD_WARPS=_merging_warps(batch),
         )
 
     # The definition

@@ -80,7 +80,7 @@ KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int
   await_previous();
   const KvCache cache{pages, page_table, table_pitch};
   const Assignment work(spans, width, splits, 16 * WARPS);
-  if (work.is_idle(weights)) return;
+  if (work.is_idle()) return work.report_idle(weights);
   const int warp_row = work.first_row + 16 * warp_index(), my_row = warp_row + lane_index() / 4;
   auto page_at = [&](int position) { return cache.page(work.span.slot, work.head, min(position, work.wanted.end - 1)); };
   auto fetch = [&](u8* stage, u8* page, int position) {

@@ -3,10 +3,9 @@
 #include "kv_cache.cuh"
 
 constexpr int PER_LANE = HEAD_DIM / 32;
+constexpr int LANES = ROTARY_PAIRS / PER_LANE;  // that hold the first elements of the rotary pairs
 
-DEV void normalise(float (&head)[PER_LANE], const float* gain, float epsilon) {
-  float gains[PER_LANE];
-  load(gains, gain + lane_index() * PER_LANE);
+DEV void normalise(float (&head)[PER_LANE], const float (&gains)[PER_LANE], float epsilon) {
   const float scale = rsqrtf(warp_sum(dot(head, head)) * (1.f / HEAD_DIM) + epsilon);
   UNROLL for (int i = 0; i < PER_LANE; i++) head[i] *= scale * gains[i];
 }
@@ -16,12 +15,9 @@ DEV int axis_of(int pair) { return pair / 3 < (pair % 3 == 1 ? ROW_PAIRS : COLUM
 
 // Rotary embedding: element i < ROTARY_PAIRS turns with element ROTARY_PAIRS + i, and the rest stay.
 // `shifts` are the token's row of RotaryShifts, and are read only if SHIFTED.
-DEV void turn(float (&head)[PER_LANE], const float* frequencies, int position, const int* shifts) {
-  constexpr int LANES = ROTARY_PAIRS / PER_LANE;  // that hold the first elements of the pairs
+DEV void turn(float (&head)[PER_LANE], const float (&speeds)[PER_LANE], int position, const int* shifts) {
   const int lane = lane_index();
   const bool first = lane < LANES;
-  float speeds[PER_LANE];
-  load(speeds, frequencies + lane % LANES * PER_LANE);
   UNROLL for (int i = 0; i < PER_LANE; i++) {
     const float partner = __shfl_sync(ALL_LANES, head[i], first ? lane + LANES : lane - LANES);
     const int shift = SHIFTED ? shifts[axis_of(lane % LANES * PER_LANE + i)] : 0;
@@ -37,51 +33,57 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
                           const int* last_shifts, int max_context, bf16* queries, u8* pages, const int* page_table,
                           int table_pitch) {
   release_next();
-  await_previous();
   constexpr int HEADS = QUERY_HEADS + 2 * KV_HEADS;
   const int job = blockIdx.x * 4 + warp_index(), token = job / HEADS, element = lane_index() * PER_LANE;
-  if (token >= tokens) return;
+  if (token >= tokens) return await_previous();
   const bool is_query = job % HEADS < QUERY_HEADS, is_value = job % HEADS >= QUERY_HEADS + KV_HEADS;
   const int head = is_query ? job % HEADS : (job % HEADS - QUERY_HEADS) % KV_HEADS;
-  float values[PER_LANE];
-  input.read(values, token, (is_query ? QUERY_COLUMN : is_value ? VALUE_COLUMN : KEY_COLUMN) + head * HEAD_DIM + element);
+  // The weights have pushed all of this out of the caches since the last round, so it is fetched while the matmul runs.
   const Span span = spans[token / width];
+  float values[PER_LANE], gains[PER_LANE] = {}, speeds[PER_LANE];
+  if (key_gain) load(gains, (is_query ? query_gain : key_gain) + element);
+  load(speeds, frequencies + lane_index() % LANES * PER_LANE);
   const int index = token % width, position = span.start + index;
-  if (index >= span.count) return;
+  if (index >= span.count) return await_previous();
+  u8* page = KvCache{pages, page_table, table_pitch}.page(span.slot, head, position);
+  await_previous();
+  input.read(values, token, (is_query ? QUERY_COLUMN : is_value ? VALUE_COLUMN : KEY_COLUMN) + head * HEAD_DIM + element);
 
   if (is_value) {
     Values::Rows::rotate(values);
   } else {
-    if (key_gain) normalise(values, is_query ? query_gain : key_gain, epsilon);
+    if (key_gain) normalise(values, gains, epsilon);
     if constexpr (SHIFTED) shifts += 3 * (static_cast<u64>(span.slot) * max_context + min(position, last_shifts[span.slot]));
-    turn(values, frequencies, position, shifts);
+    turn(values, speeds, position, shifts);
     Keys::Rows::rotate(values);
   }
   if (is_query) return store(queries + (static_cast<u64>(token) * QUERY_HEADS + head) * HEAD_DIM + element, values);
   if (RING_PAGES && index + RING_PAGES * PAGE_TOKENS < span.count) return;  // a later token of this batch lands there
-  u8* page = KvCache{pages, page_table, table_pitch}.page(span.slot, head, position);
   const int row = position % PAGE_TOKENS;
   if (is_value) Values::Rows::encode(Values::codes(page, row), Values::scales(page, row), values);
   else Keys::Rows::encode(Keys::codes(page, row), Keys::scales(page, row), values);
 }
 
 // Joins the splits' partial softmaxes in order, and applies the gate. Writes [tokens][QUERY_HEADS][HEAD_DIM].
+// HEAD_WARPS warps share out one head's splits. A round has many, and would otherwise wait for memory several times.
 KERNEL(128) merge_splits(const float* sums, const float* weights, int splits, Input input, const Span* spans, int width,
                          int tokens, bf16* out) {
+  static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");
+  constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8;
   release_next();
+  const u64 row = (blockIdx.x * 4 + warp_index()) / HEAD_WARPS;
+  const int token = row / QUERY_HEADS, element = lane_index() * PER_LANE, helper = warp_index() % HEAD_WARPS;
+  if (token >= tokens) return await_previous();
+  const int live_tokens = spans[token / width].count;
   await_previous();
-  const u64 row = blockIdx.x * 4 + warp_index();
-  const int token = row / QUERY_HEADS, element = lane_index() * PER_LANE;
-  if (token >= tokens) return;
   float merged[PER_LANE] = {}, gates[PER_LANE];
   if constexpr (GATE_COLUMN >= 0) input.read(gates, token, GATE_COLUMN + row % QUERY_HEADS * HEAD_DIM + element);
+  float mine[2] = {-infinity(), 0.f};  // of split `lane`: its largest score, and the sum of its weights
+  if (lane_index() < splits) load(mine, weights + 2 * (row * splits + lane_index()));
 
-  if (token % width < spans[token / width].count) {
-    float mine[2] = {-infinity(), 0.f};  // of split `lane`: its largest score, and the sum of its weights
-    if (lane_index() < splits) load(mine, weights + 2 * (row * splits + lane_index()));
+  if (token % width < live_tokens) {
     const float factor = fast_exp2(mine[0] - warp_max(mine[0])), total = warp_sum(factor * mine[1]);
-    constexpr int IN_FLIGHT = 8;
-    for (int first = 0; first < splits; first += IN_FLIGHT) {
+    UNROLL_BY(1) for (int first = helper * IN_FLIGHT; first < splits; first += HEAD_WARPS * IN_FLIGHT) {
       float factors[IN_FLIGHT], parts[IN_FLIGHT][PER_LANE] = {};
       UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
         factors[j] = __shfl_sync(ALL_LANES, factor, first + j);
@@ -90,6 +92,14 @@ KERNEL(128) merge_splits(const float* sums, const float* weights, int splits, In
       }
       UNROLL for (int j = 0; j < IN_FLIGHT; j++)
         UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] = fmaf(factors[j], parts[j][i], merged[i]);
+    }
+    if constexpr (HEAD_WARPS > 1) {
+      __shared__ Packed<float, PER_LANE> of_warp[HEAD_WARPS][32];
+      store(of_warp[helper][lane_index()].items, merged);
+      __syncthreads();
+      if (helper > 0) return;
+      UNROLL for (int other = 1; other < HEAD_WARPS; other++)
+        UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] += of_warp[other][lane_index()].items[i];
     }
     const float inverse = 1.f / total;
     UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] *= inverse;

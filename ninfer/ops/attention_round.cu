@@ -130,10 +130,9 @@ DEV void write_strip(const Softmax<1>& softmax, const Assignment& work, int firs
 KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int splits, float* sums, float* weights,
                           u8* pages, const int* page_table, int table_pitch) {
   release_next();
-  await_previous();
   const KvCache cache{pages, page_table, table_pitch};
   const Assignment work(spans, width, splits, 16 * STRIPS);
-  if (work.is_idle(weights)) return;
+  if (work.is_idle()) return await_previous(), work.report_idle(weights);
   const int strips = ceil_div(work.end_row - work.first_row, 16), part = warp_index() / RUNS;
   u8* const staged_queries = shared_memory() + STAGES * STAGE_BYTES;
   float* const scores = reinterpret_cast<float*>(staged_queries + 16 * strips * QUERY_PITCH);
@@ -148,6 +147,9 @@ KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int
   };
   u8* first_pages[STAGES];
   UNROLL for (int stage = 0; stage < STAGES; stage++) first_pages[stage] = page_at(work.first_position + stage * work.stride);
+  // The round's own keys are not there yet, but the first page can be on its way.
+  for (int line = 128 * threadIdx.x; line < Values::END; line += 128 * THREADS) prefetch(first_pages[0] + line);
+  await_previous();
   for (int item = threadIdx.x; item < 16 * strips * CHUNKS; item += THREADS) {
     const int row = item / CHUNKS, chunk = item % CHUNKS;
     copy_async(staged_queries + row * QUERY_PITCH + 16 * chunk, queries + work.head_index(work.first_row + row) * HEAD_DIM + 8 * chunk);

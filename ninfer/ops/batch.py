@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ninfer.devices.device import Device
+from ninfer.devices.device import Device, Work
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.slots import SlotTable
 
@@ -37,6 +37,7 @@ class Batch:
 
     Only the device knows which slots the rows belong to and how many tokens of each are live, so one captured
     pass serves every round of that shape. A prefill batch is one sequence; unless it is short, all its tokens are live.
+    A barrier follows whatever writes the spans, so a kernel may read them, and the page table, before it waits.
     """
 
     device: Device
@@ -45,6 +46,7 @@ class Batch:
     width: int
     prefill: bool = False
     inlay: Inlay | None = None
+    before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
 
     @property
     def sequences(self) -> int:

@@ -3,10 +3,8 @@
 import functools
 from pathlib import Path
 
-import attrs
 import numpy as np
 
-from ninfer.devices.card import Card
 from ninfer.devices.program import CppType, Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops import narrow, native_linear
@@ -15,40 +13,40 @@ from ninfer.ops.bulk import DEQUANTISED, gemm_workspace
 from ninfer.ops.matrix import Layout, Matrix
 from ninfer.ops.projection import Projection
 from ninfer.ops.tiling import Tiling, choose_tiling
+from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
 
 HERE = Path(__file__).parent
 
 
-def linear(batch: Batch, x: Tensor, matrix: Matrix, name: str = "projection") -> Projection:
+def linear(batch: Batch, x: MatmulInput, matrix: Matrix, name: str = "projection") -> Projection:
     """x [tokens, columns] times the matrix's transpose, into the scratch buffer `name`."""
     device = batch.device
     if _narrow_rows(batch, matrix):
-        return narrow.multiply(device, x, matrix, name)
+        return narrow.multiply(device, plain(x), matrix, name)
     if not device.card:
         out = device.scratch(name, (batch.tokens, 1, matrix.rows), np.float32)
         if device.native:
-            native_linear.multiply(batch, x, matrix, out)
+            native_linear.multiply(batch, plain(x), matrix, out)
         else:
             device.compute(_linear, x, matrix, out, batch.prefill)
     elif batch.bulk:
         out = device.scratch(name, (batch.tokens, 1, matrix.rows), BF16)
         workspace = gemm_workspace(device)
-        device.gemm(x, dequantize(batch, matrix), out.view((batch.tokens, matrix.rows)), workspace)
+        device.gemm(plain(x), dequantize(batch, matrix), out.view((batch.tokens, matrix.rows)), workspace)
     else:
-        kernel = _decode_kernel(device.card, matrix, batch)
-        out = device.scratch(name, (batch.tokens, kernel.tiling.splits, matrix.rows), np.float32)
-        kernel.launch(batch, x, matrix, out)
+        out = device.scratch(name, (batch.tokens, _tiling(batch, matrix).splits, matrix.rows), np.float32)
+        _launch_decode(batch, x, matrix, out)
     return Projection(out, matrix.parts)
 
 
-def gated_linear(batch: Batch, x: Tensor, matrix: Matrix) -> Tensor:
+def gated_linear(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tensor:
     """silu(gate) * value, where those are the products with the matrix's two parts."""
     device = batch.device
     gate, value = matrix.parts.values()
     out = batch.activations("gated", len(gate))
     if device.card and matrix.layout.paired and not batch.bulk:
-        _decode_kernel(device.card, matrix, batch).launch(batch, x, matrix, out)
+        _launch_decode(batch, x, matrix, out)
         return out
     both = linear(batch, x, matrix)
     if device.native:
@@ -68,7 +66,7 @@ def gated_linear(batch: Batch, x: Tensor, matrix: Matrix) -> Tensor:
     return out
 
 
-def gated_mlp(batch: Batch, x: Tensor, gate_up: Matrix, down: Matrix) -> Projection:
+def gated_mlp(batch: Batch, x: MatmulInput, gate_up: Matrix, down: Matrix) -> Projection:
     """`linear` of `gated_linear`. Where `down` is narrow, one kernel gates and rounds."""
     if batch.device.card and _narrow_rows(batch, down) == down.rows:
         return narrow.multiply_gated(batch.device, linear(batch, x, gate_up), gate_up.layout.paired, down, "projection")
@@ -106,41 +104,36 @@ def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
     return matrix.narrow.count if matrix.narrow and matrix.narrow.in_use and batch.bulk else 0
 
 
-@attrs.frozen
-class _DecodeKernel:
-    program: Program
-    tiling: Tiling
-    blocks: int
-
-    def launch(self, batch: Batch, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        tiling = self.tiling
-        grid = self.blocks, tiling.splits, -(-batch.tokens // tiling.tokens)
-        arguments = matrix.data, x, batch.tokens, out
-        batch.device.launch(self.program, "linear", grid, tiling.threads, *arguments, shared=tiling.shared_bytes)
-
-
-def _decode_kernel(card: Card, matrix: Matrix, batch: Batch) -> _DecodeKernel:
+def _tiling(batch: Batch, matrix: Matrix) -> Tiling:
+    assert batch.device.card
     # A short prefill of any length uses a kernel of SHORT_WIDTHS, so that none is left to compile when it arrives.
     tokens = 8 if batch.tokens <= 8 else 16 if batch.tokens <= 16 and not batch.prefill else 32
-    first_part = next(iter(matrix.parts.values()))
-    return _specialise(matrix.layout, choose_tiling(card, matrix.layout, tokens), len(first_part))
+    return choose_tiling(batch.device.card, matrix.layout, tokens)
+
+
+def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) -> None:
+    tiling, first_part = _tiling(batch, matrix), next(iter(matrix.parts.values()))
+    kernel = _specialise(matrix.layout, tiling, len(first_part), square_parts(x))
+    grid = tiling.blocks, tiling.splits, -(-batch.tokens // tiling.tokens)
+    arguments = matrix.data, *input_arguments(x), batch.tokens, out
+    batch.device.launch(kernel, "linear", grid, tiling.threads, *arguments, shared=tiling.shared_bytes)
 
 
 @functools.cache
-def _specialise(layout: Layout, tiling: Tiling, gated_width: int) -> _DecodeKernel:
-    shares, blocks = [], 0
-    for index, (segment, tiles) in enumerate(zip(layout.segments, tiling.block_tiles, strict=True)):
-        shares.append(f"Share<Segment{index}, {blocks}, {tiles}>")
-        blocks += -(-segment.tiles // tiles)
-    kernel = program(
+def _specialise(layout: Layout, tiling: Tiling, gated_width: int, square_parts: int) -> Program:
+    shares, first_block = [], 0
+    for segment, blocks, first_tile, tiles in tiling.shares:
+        shares.append(f"Share<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
+        first_block += blocks
+    return program(
         HERE / "linear.cu",
         **layout.constants(),
         Shares=CppType(f"List<{', '.join(shares)}>"),
         ROWS=layout.rows,
         GATED_WIDTH=gated_width if layout.paired else 0,
+        SQUARE_PARTS=square_parts,
         **tiling.constants(),
     )
-    return _DecodeKernel(kernel, tiling, blocks)
 
 
 @functools.cache

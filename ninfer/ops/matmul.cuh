@@ -1,35 +1,45 @@
 // One block of a matmul of a few tokens and packed weights, at the speed that the weights can be read.
 //
-// A block owns some tiles of 16 rows and 1/SPLITS of the columns. It streams their records, and the same columns of
-// the tokens, through a ring of STAGES stages in shared memory. A stage is one record of each tile. Even warps take
-// its first slice and odd warps its second, and decode it into registers as the A operand of the tensor cores; the
-// tokens are B. Of the constants, only SPLITS changes a token's sums.
+// A block owns some tiles of 16 rows, and of each the records whose index is its split modulo SPLITS, so that all blocks
+// sweep memory together. It streams those, and the same columns of the tokens, through a ring of STAGES stages in shared
+// memory. A stage is STAGE_RECORDS records of each tile. Even warps take a record's first slice and odd warps its second,
+// and decode it into registers as the A operand of the tensor cores; the tokens are B. Of the constants, only SPLITS
+// changes a token's sums.
 //
 // Constants: see Tiling.constants in tiling.py.
+#include "unscaled.cuh"
 
 constexpr int THREADS = 64 * ROW_WARPS;
 constexpr int TOKEN_GROUPS = TOKENS / 8;
-constexpr int STEPS = RECORDS / SPLITS;
+constexpr int STEPS = RECORDS / SPLITS / STAGE_RECORDS;
 constexpr int TOKEN_PITCH = 2 * RECORD_COLUMNS + 16;  // bytes; padded so that eight tokens cover all banks
-static_assert(STEPS * SPLITS == RECORDS, "uneven splits");
+static_assert(STEPS * SPLITS * STAGE_RECORDS == RECORDS, "uneven splits");
+
+// What each token's sums are multiplied by.
+DEV float* token_scales() {
+  __shared__ float scales[TOKENS];
+  return scales;
+}
 
 template <typename Share>
 struct Block {
   using Weights = typename Share::Weights;
   using Format = typename Weights::Format;
   static constexpr int TILES = Share::BLOCK_TILES, WARP_TILES = ceil_div(TILES, ROW_WARPS);
-  static constexpr int WEIGHT_BYTES = TILES * Format::RECORD_BYTES, STAGE_BYTES = WEIGHT_BYTES + TOKENS * TOKEN_PITCH;
+  static constexpr int WEIGHT_BYTES = TILES * Format::RECORD_BYTES;  // of one record index; its tokens follow them
+  static constexpr int RECORD_PITCH = WEIGHT_BYTES + TOKENS * TOKEN_PITCH, STAGE_BYTES = STAGE_RECORDS * RECORD_PITCH;
   static constexpr int SUM_PITCH = TILES * TILE_ROWS + 4;
 
   const u8* matrix;
   int tokens;  // that this block serves
   int first_tile;
+  int warp;  // through a shuffle, so that the compiler knows it is the same in all lanes
   float sums[WARP_TILES][TOKEN_GROUPS][4];
 
-  static constexpr int CHUNKS = RECORD_COLUMNS / 8;  // of 16 bytes, in one token's part of a stage
+  static constexpr int CHUNKS = RECORD_COLUMNS / 8;  // of 16 bytes, in one token's part of a record
   static constexpr int PASS_TOKENS = THREADS / CHUNKS, PASSES = ceil_div(TOKENS, PASS_TOKENS);
 
-  // What this thread copies next. Each fetch moves these on by a stage, so the loop works out no addresses.
+  // What this thread copies next. Each fetch moves these on by a record, so the loop works out no addresses.
   const u8* next_weights;
   const bf16* next_tokens;
   int next_column, token_offsets[PASSES];
@@ -37,7 +47,7 @@ struct Block {
   // The block's token t is row row_of(t) of `x`.
   template <typename RowOf>
   DEV Block(const u8* matrix, const bf16* x, RowOf row_of, int tokens, int first_tile, int first_record)
-      : matrix(matrix), tokens(tokens), first_tile(first_tile), sums{} {
+      : matrix(matrix), tokens(tokens), first_tile(first_tile), warp(__shfl_sync(ALL_LANES, warp_index(), 0)), sums{} {
     const int token = threadIdx.x / CHUNKS;
     next_weights = Weights::record(matrix, first_record, first_tile) + 16 * threadIdx.x;
     next_column = first_record * RECORD_COLUMNS + threadIdx.x % CHUNKS * 8;
@@ -47,30 +57,32 @@ struct Block {
   }
 
   DEV void fetch_weights(u8* stage) {
-    UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS)
-      copy_async(stage + done + 16 * threadIdx.x, next_weights + done,
-                 done + 16 * THREADS <= WEIGHT_BYTES || done + 16 * threadIdx.x < WEIGHT_BYTES);
-    next_weights += Weights::PITCH;
+    UNROLL for (int record = 0; record < STAGE_RECORDS; record++, next_weights += SPLITS * Weights::PITCH)
+      UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS)
+        copy_async(stage + record * RECORD_PITCH + done + 16 * threadIdx.x, next_weights + done,
+                   done + 16 * THREADS <= WEIGHT_BYTES || done + 16 * threadIdx.x < WEIGHT_BYTES);
   }
 
   // Rows of absent tokens stay as they are: each token has its own column of the tensor cores' result.
   DEV void fetch_tokens(u8* stage) {
     const int token = threadIdx.x / CHUNKS;
-    u8* to = stage + WEIGHT_BYTES + token * TOKEN_PITCH + threadIdx.x % CHUNKS * 16;
-    UNROLL for (int pass = 0; pass < PASSES; pass++, to += PASS_TOKENS * TOKEN_PITCH) {
-      const bool present = token + pass * PASS_TOKENS < tokens;
-      if constexpr (COLUMNS % RECORD_COLUMNS == 0) copy_async(to, next_tokens + token_offsets[pass], present);
-      else if (present) copy_async_or_zero(to, next_tokens + token_offsets[pass], next_column < COLUMNS);
+    UNROLL for (int record = 0; record < STAGE_RECORDS; record++) {
+      u8* to = stage + record * RECORD_PITCH + WEIGHT_BYTES + token * TOKEN_PITCH + threadIdx.x % CHUNKS * 16;
+      UNROLL for (int pass = 0; pass < PASSES; pass++, to += PASS_TOKENS * TOKEN_PITCH) {
+        const bool present = token + pass * PASS_TOKENS < tokens;
+        if constexpr (COLUMNS % RECORD_COLUMNS == 0) copy_async(to, next_tokens + token_offsets[pass], present);
+        else if (present) copy_async_or_zero(to, next_tokens + token_offsets[pass], next_column < COLUMNS);
+      }
+      next_tokens += SPLITS * RECORD_COLUMNS, next_column += SPLITS * RECORD_COLUMNS;
     }
-    next_tokens += RECORD_COLUMNS, next_column += RECORD_COLUMNS;
   }
 
   // The m-th tile of this warp, within the block. Some warps have fewer than WARP_TILES.
-  static DEV int warp_tile(int m) { return m * ROW_WARPS + warp_index() / 2; }
-  static DEV bool has_tile(int m) { return (m + 1) * ROW_WARPS <= TILES || warp_tile(m) < TILES; }
+  DEV int warp_tile(int m) const { return m * ROW_WARPS + warp / 2; }
+  DEV bool has_tile(int m) const { return (m + 1) * ROW_WARPS <= TILES || warp_tile(m) < TILES; }
 
-  DEV void multiply_stage(const u8* from) {
-    const int index = warp_index() % 2;  // of the slice
+  DEV void multiply_record(const u8* from) {
+    const int index = warp % 2;  // of the slice
     u32 b[TOKEN_GROUPS][2][4];  // [8 tokens][32 columns]
     const u8* row = from + WEIGHT_BYTES + lane_index() % 8 * TOKEN_PITCH + index * 2 * SLICE_COLUMNS;
     UNROLL for (int n = 0; n < TOKEN_GROUPS; n++)
@@ -99,7 +111,9 @@ struct Block {
     }
   }
 
-  DEV void multiply() {
+  // scale_of(t) is what the sums of the block's token t are to be multiplied by. It may read earlier kernels' results.
+  template <typename ScaleOf>
+  DEV void multiply(ScaleOf scale_of) {
     u8* const ring = shared_memory();
     // Weights do not depend on earlier kernels, so the ring fills while those finish.
     UNROLL for (int step = 0; step < STAGES - 1 && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
@@ -108,13 +122,14 @@ struct Block {
       if (step < STEPS) fetch_tokens(ring + step * STAGE_BYTES);
       commit_copies();
     }
+    if (threadIdx.x < tokens) token_scales()[threadIdx.x] = scale_of(threadIdx.x);
     int current = 0, spare = (STAGES - 1) * STAGE_BYTES;
     UNROLL_BY(1) for (int left = STEPS; left > 0; left--) {
       await_copies<STAGES - 2>();
       __syncthreads();  // `current` has arrived for all threads, and none still reads `spare`
       if (left >= STAGES) fetch_tokens(ring + spare), fetch_weights(ring + spare);
       commit_copies();
-      multiply_stage(ring + current);
+      UNROLL for (int record = 0; record < STAGE_RECORDS; record++) multiply_record(ring + current + record * RECORD_PITCH);
       spare = current;
       current = current == (STAGES - 1) * STAGE_BYTES ? 0 : current + STAGE_BYTES;
     }
@@ -131,7 +146,7 @@ struct Block {
         UNROLL for (int i = 0; i < 4; i++) {
           const int token = 8 * n + lane_index() % 4 * 2 + i % 2;
           const int row = warp_tile(m) * TILE_ROWS + lane_index() / 4 + i / 2 * 8;
-          if (has_tile(m) && token < tokens) partial[warp_index() % 2][token][row] = sums[m][n][i];
+          if (has_tile(m) && token < tokens) partial[warp % 2][token][row] = sums[m][n][i];
         }
     __syncthreads();
 
@@ -140,7 +155,7 @@ struct Block {
       load(values, &partial[0][token][row]);
       load(odd, &partial[1][token][row]);
       UNROLL for (int i = 0; i < 4; i++)
-        values[i] = (values[i] + odd[i]) * Weights::row_scale(matrix, first_tile * TILE_ROWS + row + i);
+        values[i] = (values[i] + odd[i]) * token_scales()[token] * Weights::row_scale(matrix, first_tile * TILE_ROWS + row + i);
     };
     constexpr int OUTPUTS = TILES * TILE_ROWS / (GATED_WIDTH ? 2 : 1);
     for (int item = 4 * threadIdx.x; item < tokens * OUTPUTS; item += 4 * THREADS) {

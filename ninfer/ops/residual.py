@@ -9,6 +9,7 @@ from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import Batch
 from ninfer.ops.projection import Projection
+from ninfer.ops.unscaled import PART_FEATURES, MatmulInput, Unscaled
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -34,7 +35,7 @@ class Columns:
 class Residual:
     """A float32 sum of projections. Adding is put off until the next norm, and one kernel does both.
 
-    So `add` and `normed` must alternate, and a projection must stay untouched until the norm after it.
+    So `add` and a norm must alternate, and a projection must stay untouched until the norm after it.
     """
 
     def __init__(self, batch: Batch, first: Projection) -> None:
@@ -53,10 +54,8 @@ class Residual:
 
     def normed(self, norm: Norm, into: Columns | None = None) -> Tensor:
         """The normalised stream, by default in a scratch buffer that the next norm overwrites."""
-        batch, update, copy = self._batch, self._update, self._copy
-        assert update
-        (features,) = norm.gain.shape
-        stream = batch.device.scratch("residual", (batch.tokens, features), np.float32)
+        batch, (features,) = self._batch, norm.gain.shape
+        stream, started, update, copy = self._take_work(features)
         into = into or Columns(batch.activations("normed", features))
         if batch.device.card:
             passes = -(-features // 4096)
@@ -67,7 +66,7 @@ class Residual:
                 "add_and_norm",
                 (batch.tokens,),
                 threads,
-                *(stream, int(self._started), update.tensor, norm.gain, norm.epsilon),
+                *(stream, int(started), update.tensor, norm.gain, norm.epsilon),
                 *_pointer_and_pitch(into),
                 *_pointer_and_pitch(copy),
             )
@@ -76,14 +75,36 @@ class Residual:
                 program(_SOURCE.with_suffix(".c")),
                 "add_and_norm",
                 batch.tokens,
-                *(stream, features, int(self._started), update.tensor, update.pitch, norm.gain, float(norm.epsilon)),
+                *(stream, features, int(started), update.tensor, update.pitch, norm.gain, float(norm.epsilon)),
                 *_pointer_and_pitch(into),
                 *_pointer_and_pitch(copy),
             )
         else:
-            batch.device.compute(_add_and_norm, stream, self._started, update, norm, into, copy)
-        self._update, self._started, self._copy = None, True, None
+            batch.device.compute(_add_and_norm, stream, started, update, norm, into, copy)
         return into.tensor
+
+    def for_matmuls(self, norm: Norm) -> MatmulInput:
+        """As `normed`, and faster, but only `linear`, `GatedMlp` and `expert_mlps` can read the result."""
+        batch, (features,) = self._batch, norm.gain.shape
+        if batch.bulk or not batch.device.card:
+            return self.normed(norm)
+        stream, started, update, copy = self._take_work(features)
+        out, parts = batch.activations("normed", features), 4 * -(-features // (4 * PART_FEATURES))
+        squares = batch.device.scratch("squares", (batch.tokens, parts), np.float32)
+        kernel = program(_SOURCE.with_stem("residual_unscaled"), Update=update.cpp_type, FEATURES=features)
+        arguments = stream, int(started), update.tensor, norm.gain, out, squares, *_pointer_and_pitch(copy)
+        batch.device.launch(kernel, "add_and_gain", (parts // 2, batch.tokens), 64, *arguments)
+        return Unscaled(out, squares, norm.epsilon)
+
+    def _take_work(self, features: int) -> tuple[Tensor, bool, Projection, Columns | None]:
+        """For a norm: the stream, whether it holds anything yet, what is to be added, and where to copy it."""
+        assert self._update
+        if self._batch.before_norm:
+            self._batch.before_norm()
+        stream = self._batch.device.scratch("residual", (self._batch.tokens, features), np.float32)
+        work = stream, self._started, self._update, self._copy
+        self._update, self._started, self._copy = None, True, None
+        return work
 
 
 def _pointer_and_pitch(place: Columns | None) -> tuple[Tensor | None, int]:

@@ -37,7 +37,7 @@ def begin_round(batch: Batch, members: Tensor) -> None:
     if device.card:
         arguments = members, batch.table.slots, batch.width, batch.spans
         device.launch(_program(), "begin_round", (batch.sequences,), 32, *arguments)
-        device.barrier()  # kernels may then read spans before they wait
+        device.barrier()
     else:
         device.compute(_begin_round, batch, members)
 
@@ -52,6 +52,7 @@ def accept(batch: Batch, sampled: Tensor, reports: Tensor) -> None:
         history = table.history, table.max_context, table.counts, table.counts.shape[1]
         arguments = sampled, batch.spans, batch.width, table.slots, *history, reports
         device.launch(_program(), "accept", (batch.sequences,), 32, *arguments)
+        device.barrier()
     else:
         device.compute(_accept, batch, sampled, reports)
 
@@ -76,6 +77,7 @@ def draft_batch(consumed: Batch, offset: int, width: int) -> Batch:
     if device.card:
         arguments = consumed.spans, consumed.table.slots, offset, width, ahead.spans
         device.launch(_program(), "draft_spans", (consumed.sequences,), 32, *arguments)
+        device.barrier()
     else:
         device.compute(_draft_spans, consumed, offset, ahead)
     return ahead

@@ -4,6 +4,7 @@ The constants were chosen by timing whole layers of the 27B model inside a graph
 """
 
 import functools
+from typing import NamedTuple
 
 import attrs
 
@@ -18,6 +19,17 @@ MAX_STAGE_BYTES = 22 << 10  # of weights
 # A longer ring gains nothing, and filling it holds up the small kernel that is running meanwhile.
 USUAL_STAGES, USUAL_RING_BYTES = 6, 72 << 10
 SPARE_SHARED_BYTES = 18 << 10  # of a multiprocessor, for that small kernel to start early in
+# A warp with one tile has nothing else to do while a product is under way, so it takes several records at a time.
+MAX_STAGE_RECORDS, MAX_MERGED_BYTES = 4, 32 << 10
+
+
+class Share(NamedTuple):
+    """Equal blocks that follow each other in one segment. Twin of Share in weights.cuh."""
+
+    segment: int
+    blocks: int
+    first_tile: int  # within the segment
+    tiles: int  # of one block
 
 
 @attrs.frozen(kw_only=True)
@@ -26,24 +38,30 @@ class Tiling:
 
     tokens: int  # that one block serves: 8, 16 or 32
     splits: int  # blocks along the input axis
-    block_tiles: tuple[int, ...]  # tiles of one block, for each segment
+    shares: tuple[Share, ...]  # of one split
     row_warps: int  # there are twice as many warps, one for each slice of a record
     stages: int
+    stage_records: int
     shared_bytes: int
+    blocks_to_fit: int  # in a multiprocessor's registers
+
+    @property
+    def blocks(self) -> int:
+        return sum(share.blocks for share in self.shares)
 
     @property
     def threads(self) -> int:
         return 64 * self.row_warps
 
     def constants(self) -> dict[str, int]:
-        """For matmul.cuh, which also needs a Layout's, and ROWS and GATED_WIDTH to describe its output."""
+        """For matmul.cuh, which also needs a Layout's, SQUARE_PARTS, and the output's ROWS and GATED_WIDTH."""
         return {
             "TOKENS": self.tokens,
             "SPLITS": self.splits,
             "ROW_WARPS": self.row_warps,
             "STAGES": self.stages,
-            # A narrow round leaves half of the registers to the kernel that starts beside it.
-            "BLOCKS_TO_FIT": RESIDENT_BLOCKS * (2 if self.tokens == 8 else 1),
+            "STAGE_RECORDS": self.stage_records,
+            "BLOCKS_TO_FIT": self.blocks_to_fit,
         }
 
 
@@ -58,12 +76,14 @@ def choose_tiling(card: Card, layout: Layout, tokens: int) -> Tiling:
         """A segment in a much wider format gets fewer tiles a block, or all others would wait for it."""
         return min(segment.tiles, max(sizes[0], tiles // max(1, round(segment.format.record_bytes / usual_bytes))))
 
-    def blocks(tiles: int) -> int:
-        return splits * sum(-(-segment.tiles // of_segment(segment, tiles)) for segment in layout.segments)
+    def shares(tiles: int) -> list[Share]:
+        each = [(segment.tiles, of_segment(segment, tiles)) for segment in layout.segments]
+        return [Share(index, -(-total // size), 0, size) for index, (total, size) in enumerate(each)]
 
-    best = min(sizes, key=lambda tiles: _cost(card, blocks(tiles), tiles))
-    block_tiles = tuple(of_segment(segment, best) for segment in layout.segments)
-    return _with_ring(card, layout, tokens, splits, block_tiles, blocks(best))
+    best = shares(min(sizes, key=lambda tiles: _cost(card, splits * sum(s.blocks for s in shares(tiles)), tiles)))
+    if layout.paired:
+        best = _evened(card, layout.segments[0].tiles, best[0])
+    return _with_ring(card, layout, tokens, splits, tuple(best))
 
 
 @functools.cache
@@ -72,7 +92,19 @@ def choose_expert_tiling(card: Card, layout: Layout, experts: int, tokens: int, 
     tiles = layout.rows // TILE_ROWS // experts
     sizes = [size for size in _block_sizes(layout, layout.segments[0].format.record_bytes) if tiles % size == 0]
     best = min(sizes, key=lambda size: _cost(card, groups * tiles // size, size))
-    return _with_ring(card, layout, tokens, 1, (best,), groups * tiles // best)
+    return _with_ring(card, layout, tokens, 1, (Share(0, groups * tiles // best, 0, best),))
+
+
+def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
+    """A paired matrix's blocks come in steps of two tiles, so equal ones can leave much of the card idle.
+
+    Where some could be a step smaller, they are. The larger start first, and so land on different multiprocessors.
+    """
+    places, smaller = RESIDENT_BLOCKS * card.multiprocessors, share.tiles - 2
+    large = (tiles - places * smaller) // 2
+    if not (smaller and share.blocks < places and 0 < large <= card.multiprocessors):
+        return [share]
+    return [Share(0, large, 0, share.tiles), Share(0, places - large, large * share.tiles, smaller)]
 
 
 def _choose_splits(card: Card, layout: Layout) -> int:
@@ -92,28 +124,34 @@ def _cost(card: Card, blocks: int, tiles: int) -> float:
     return -(-blocks // (RESIDENT_BLOCKS * card.multiprocessors)) * (tiles + 0.75)
 
 
-def _with_ring(
-    card: Card, layout: Layout, tokens: int, splits: int, block_tiles: tuple[int, ...], blocks: int
-) -> Tiling:
-    steps, most_tiles = layout.records // splits, max(block_tiles)
-    weight_bytes = max(tiles * s.format.record_bytes for tiles, s in zip(block_tiles, layout.segments, strict=True))
-    stage_bytes = weight_bytes + tokens * (RECORD_COLUMNS * 2 + 16)
-    room = card.shared_bytes - (SPARE_SHARED_BYTES if card.dependent_launch else 2048)
-    resident = max(1, min(RESIDENT_BLOCKS, -(-blocks // card.multiprocessors), room // (3 * stage_bytes)))
-    wanted = min(steps + 1, max(USUAL_STAGES, USUAL_RING_BYTES // stage_bytes))
-    stages = max(2, min(wanted, room // resident // stage_bytes))
-    shared_bytes = max(stages * stage_bytes, 2 * tokens * (most_tiles * TILE_ROWS + 4) * 4)  # ring, then sums
-    if card.dependent_launch and steps > 4 and 2 * blocks > card.multiprocessors:
+def _with_ring(card: Card, layout: Layout, tokens: int, splits: int, shares: tuple[Share, ...]) -> Tiling:
+    blocks, most_tiles = splits * sum(share.blocks for share in shares), max(share.tiles for share in shares)
+    weight_bytes = max(share.tiles * layout.segments[share.segment].format.record_bytes for share in shares)
+    records, record_bytes = layout.records // splits, weight_bytes + tokens * (RECORD_COLUMNS * 2 + 16)
+    # A warp loads the tokens, and goes round the loop, once for all its tiles. So warps are few, unless work is scarce.
+    scarce = blocks <= card.multiprocessors or (tokens == 8 and most_tiles <= 4)
+    row_warps = min(most_tiles, 4 if scarce else 2)
+    most_records = max(1, min(MAX_STAGE_RECORDS, MAX_MERGED_BYTES // record_bytes)) if most_tiles == row_warps else 1
+    stage_records = max(count for count in range(1, most_records + 1) if records % count == 0)
+    steps, stage_bytes = records // stage_records, stage_records * record_bytes
+
+    room = card.shared_bytes - (SPARE_SHARED_BYTES if card.dependent_launch else 4096)
+    resident = max(1, min(RESIDENT_BLOCKS, -(-blocks // card.multiprocessors), room // (min(3, steps) * stage_bytes)))
+    depth = min(max(USUAL_STAGES // stage_records, USUAL_RING_BYTES // stage_bytes), room // resident // stage_bytes)
+    stages = steps + 1 if steps <= depth else max(2, depth)  # a ring that holds all never uses its spare stage
+    shared_bytes = max(min(stages, steps) * stage_bytes, 2 * tokens * (most_tiles * TILE_ROWS + 4) * 4)  # then sums
+    if card.dependent_launch and records > 4 and 2 * blocks > card.multiprocessors:
         # A block that starts early goes wherever there is room. If one more than planned fitted, some
         # multiprocessors would get it while others idled, and the whole matmul would wait for them.
         shared_bytes = max(shared_bytes, card.shared_bytes // (resident + 1) + 1024)
-    # A warp loads the tokens once for all its tiles, which matters more the more tokens there are.
-    row_warps = min(most_tiles, 2 if tokens == 32 and resident > 1 else 4)
     return Tiling(
         tokens=tokens,
         splits=splits,
-        block_tiles=block_tiles,
+        shares=shares,
         row_warps=row_warps,
         stages=stages,
+        stage_records=stage_records,
         shared_bytes=shared_bytes,
+        # A narrow round leaves half of the registers to the kernel that starts beside it.
+        blocks_to_fit=RESIDENT_BLOCKS * (2 if tokens == 8 else 1),
     )

@@ -22,6 +22,8 @@ __all__ = ["DRIVER", "DoesNotFitError", "Lever", "ResidencyPlan", "Survey", "fin
 
 log = logging.getLogger("ninfer")
 
+# Weights are dequantised once for each chunk, so the longer one is faster. It takes the 27B half a GiB more workspace.
+_PREFILL_CHUNK, _ROOMY_PREFILL_CHUNK, _ROOMY_BYTES = 2048, 4096, 40 << 30
 # The CPU's kernels give the same bits for any chunks, and longer ones would only take memory and delay other requests.
 _NATIVE_PREFILL_CHUNK = 256
 
@@ -39,9 +41,10 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
     """
     memory_bytes = card.memory_bytes if card else free_host_bytes()
     compiler = None if card or options.device == "numpy" else find_c_compiler(options.portable_kernels)
+    chunk = options.prefill_chunk or (_ROOMY_PREFILL_CHUNK if card and memory_bytes > _ROOMY_BYTES else _PREFILL_CHUNK)
+    options = attrs.evolve(options, prefill_chunk=min(chunk, _NATIVE_PREFILL_CHUNK) if compiler else chunk)
     if compiler:
-        chunk = min(options.prefill_chunk, _NATIVE_PREFILL_CHUNK)
-        options = attrs.evolve(options, prefill_chunk=chunk, threads=options.threads or physical_cores())
+        options = attrs.evolve(options, threads=options.threads or physical_cores())
     asked = rehearse(attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring), card)
     footprint = fit_memory(asked, memory_bytes)
     blueprint, weights = footprint.blueprint, footprint.resident.weights

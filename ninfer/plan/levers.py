@@ -55,7 +55,7 @@ def alternatives(blueprint: Blueprint, registry: Registry) -> Iterator[Alternati
         role_formats = {**blueprint.role_formats, switch.role: switch.format}
         yield Alternative(switch.flag, attrs.evolve(blueprint, role_formats=role_formats))
     yield Alternative("--embedding-on-host", with_options(embedding_on_host=True))
-    if blueprint.options.prefill_chunk > _SMALL_CHUNK:
+    if blueprint.options.chunk_tokens > _SMALL_CHUNK:
         yield Alternative(f"--prefill-chunk {_SMALL_CHUNK}", with_options(prefill_chunk=_SMALL_CHUNK), False)
     if blueprint.options.max_concurrency > 1:
         alone = attrs.evolve(with_options(max_concurrency=1), pages=pages_for(blueprint.max_context))

@@ -1,5 +1,7 @@
 """A request's tokens, and their log-probabilities to the bit, do not depend on drafters, widths or neighbours."""
 
+import threading
+
 import attrs
 import numpy as np
 import pytest
@@ -92,6 +94,32 @@ def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, pl
         assert among_strangers(runtime, plain[0], 256, 90) == plain[1]
         scheduler = runtime._loop.scheduler
         assert (runtime.occupancy().used_pages, sorted(scheduler.free_slots)) == (0, list(range(8)))
+
+
+@pytest.mark.parametrize("spec", [None, "mtp", "dflash2"])
+@pytest.mark.parametrize("fast_kind", ["cpu", "cuda", "cuda_portable"], indirect=True)
+def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, spec):
+    """They change nobody's tokens. The chunk is its prompt's last, and yet those rounds must leave that request out."""
+    prompt = tuple(np.random.default_rng(0).integers(256, size=1025).tolist())
+    jobs = [Job(prompt=(n, 1), max_new=n, sampling=SAMPLED, top_logprobs=1) for n in (5, 24)]
+    jobs.append(Job(prompt=prompt, max_new=4, top_logprobs=1))
+    options = {"max_context": 1088, "kv_capacity": 2048, "no_prefix_reuse": True, "spec": spec, "max_concurrency": 3}
+    options |= {"draft_model": small_dflash2} if spec == "dflash2" else {}
+    with open_runtime(fast_kind, small_qwen, **options) as runtime:
+        expected, loop, rounds = alone(runtime, jobs), runtime._loop, []
+        queue_round, submitted = loop._queue_round, threading.Event()
+
+        def note(mid_chunk=None):
+            submitted.wait()
+            rounds.append(len(loop.scheduler.decoding(mid_chunk)) if mid_chunk else 0)
+            queue_round(mid_chunk)
+
+        loop._queue_round = note
+        tickets = [runtime.submit(job) for job in jobs]
+        submitted.set()
+        assert [outcome(ticket) for ticket in tickets] == expected
+    within = [listeners for listeners in rounds if listeners]
+    assert len(within) == 3  # 1,024 tokens owe four rounds, and the last follows the chunk
 
 
 @pytest.fixture(scope="module")

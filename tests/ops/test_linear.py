@@ -2,19 +2,23 @@
 
 import copy
 
+import attrs
 import numpy as np
 import pytest
 from support.batches import ArrayTensor, decoded, make_batch, make_matrix, read, stored_on
 from support.devices import on_device, relative_error
 
+from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
 from ninfer.ops.linear import embed, gated_linear, linear
 from ninfer.ops.matrix import Part, allocate_matrix
 from ninfer.ops.quantize import fill_part
 from ninfer.ops.slots import SlotTable
 from ninfer.ops.sources import RandomTensor
-from ninfer.plugin import BF16
+from ninfer.ops.tiling import choose_tiling
+from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
+from ninfer.testing.emulator import EMULATED_CARD
 
 FORMATS = {each.name: each for each in Registry().weight_formats}
 
@@ -62,6 +66,59 @@ def test_gated_linear(device, formats, tokens):
     )
     gate, up = (x.astype(np.float64) @ decoded(*part).T for part in parts.values())
     assert relative_error(out, gate / (1 + np.exp(-gate)) * up) < 8e-3
+
+
+@pytest.mark.parametrize("features", [328, 1024])
+def test_a_matmul_finishes_the_norm_before_it(device, features):
+    weights, gain = (random(0, 40, features), FORMATS["bf16"]), random(1, features).astype(np.float32)
+    matrix, norm = make_matrix(device, {"w": weights}), Norm(on_device(device, gain), 0.5)
+    x = random(2, 37, features).astype(np.float32) * np.geomspace(1e-3, 1e4, 37, dtype=np.float32)[:, None]
+
+    def run(some):
+        batch = make_batch(device, [(0, 0, len(some))], len(some))
+        residual = Residual(batch, Projection.of(on_device(device, some)))
+        return read(device, linear(batch, residual.for_matmuls(norm), matrix), "w")
+
+    together, normed = run(x), x / np.sqrt(np.mean(x.astype(np.float64) ** 2, axis=1, keepdims=True) + 0.5) * gain
+    assert max(map(relative_error, together, normed @ decoded(*weights).T)) < 4e-3
+    np.testing.assert_array_equal(run(x[33:36]), together[33:36])
+
+
+def test_a_gated_matmul_whose_blocks_differ_in_size(device):
+    """As many tiles as give a quarter of the card's blocks four, and the others two."""
+    card = device.card or EMULATED_CARD
+    rows, x = 8 * 5 * card.multiprocessors, random(1, 3, 128)
+    parts = {role: (random(len(role), rows, 128) / 8, FORMATS["bf16"]) for role in ("gate", "up")}
+    matrix = make_matrix(device, parts, gated=True)
+    if device.card:
+        assert [share.tiles for share in choose_tiling(card, matrix.layout, 8).shares] == [4, 2]
+    gate, up = (x.astype(np.float64) @ decoded(*part).T for part in parts.values())
+    assert (
+        relative_error(device.download(multiply(device, gated_linear, x, matrix)), gate / (1 + np.exp(-gate)) * up)
+        < 4e-3
+    )
+
+
+def test_any_tiling_covers_its_matrix_and_fits_its_card():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        limits = {"shared_bytes": int(rng.choice([99, 163, 227])) << 10, "dependent_launch": bool(rng.integers(2))}
+        card = attrs.evolve(EMULATED_CARD, multiprocessors=int(rng.integers(20, 190)), **limits)
+        shape, paired = (int(2 ** rng.uniform(3, 16)), 8 * int(2 ** rng.uniform(0, 12))), bool(rng.integers(2))
+        formats = [FORMATS[name] for name in rng.choice(sorted(FORMATS), 2)]
+        parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
+        layout = allocate_matrix(DryDevice(card), parts, paired).layout
+        tilings = [choose_tiling(card, layout, tokens) for tokens in (8, 16, 32)]
+        assert len({tiling.splits for tiling in tilings}) == 1  # or a token's bits would depend on its batch
+        for tiling in tilings:
+            assert tiling.shared_bytes + 4 * tiling.tokens <= card.shared_bytes
+            assert layout.records % (tiling.splits * tiling.stage_records) == 0
+            ends = [0] * len(layout.segments)
+            for segment, blocks, first_tile, tiles in tiling.shares:
+                assert first_tile == ends[segment] and tiles <= layout.segments[segment].tiles
+                assert not (paired and tiles % 2)
+                ends[segment] += blocks * tiles
+            assert all(end >= segment.tiles for end, segment in zip(ends, layout.segments, strict=True))
 
 
 def test_random_weights_are_the_same_on_every_device(device):

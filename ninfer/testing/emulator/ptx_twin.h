@@ -101,6 +101,12 @@ inline bool __any_sync(u32, bool mine) {
   return mine;
 }
 
+inline u32 __reduce_max_sync(u32, u32 mine) {
+  const Lanes<u32> lanes(mine);
+  for (int lane = 0; lane < 32; lane++) mine = lanes[lane] > mine ? lanes[lane] : mine;
+  return mine;
+}
+
 // ---- ptx.cuh
 
 inline u8* shared_memory() { return emulated_shared; }

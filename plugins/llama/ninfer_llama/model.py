@@ -47,9 +47,9 @@ class Layer:
         self.mlp = GatedMlp(weights, f"{prefix}.mlp", hidden, config.count("intermediate_size"))
 
     def __call__(self, batch: Batch, residual: Residual) -> None:
-        attended = self.attention(batch, linear(batch, residual.normed(self.input_norm), self.qkv))
+        attended = self.attention(batch, linear(batch, residual.for_matmuls(self.input_norm), self.qkv))
         residual.add(linear(batch, attended, self.output))
-        residual.add(self.mlp(batch, residual.normed(self.mlp_norm)))
+        residual.add(self.mlp(batch, residual.for_matmuls(self.mlp_norm)))
 
 
 class Llama:

@@ -49,7 +49,7 @@ class Mtp(Drafter):
         """A prompt only has to leave its keys and values."""
         mixer = self._layer.mixer
         assert isinstance(mixer, AttentionMixer)
-        normed = self._input(batch, features.hidden).normed(self._layer.input_norm)
+        normed = self._input(batch, features.hidden).for_matmuls(self._layer.input_norm)
         mixer.attention.store(batch, linear(batch, normed, mixer.inputs))
 
     def draft(self, consumed: Batch, features: Features) -> None:

@@ -54,8 +54,9 @@ class DeltaRule:
         elif batch.prefill:
             self._launch_prefill(batch, projected, out)
         else:
+            sizes = {"RECORD_RING": self.records.shape[1], "MULTIPROCESSORS": device.card.multiprocessors}
             device.launch(
-                self._program("gdn_round.cu", projected, WIDTH=batch.width, RECORD_RING=self.records.shape[1]),
+                self._program("gdn_round.cu", projected, WIDTH=batch.width, **sizes),
                 "delta_round",
                 (self.value_heads, batch.sequences),
                 512,

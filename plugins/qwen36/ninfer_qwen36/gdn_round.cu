@@ -2,19 +2,21 @@
 #include "gdn_state.cuh"
 
 constexpr int MOST_PENDING = RECORD_RING / 2;
+constexpr int BLOCKS_TO_FIT = 2;  // so that one fits beside the matmul before it
 
 struct Token {
   alignas(16) float parts[3][HEAD];  // query, key and value; the output later takes the value's place
   float decay, beta, key_dot_query;
 };
 
-KERNEL(THREADS, 2) delta_round(Input input, const Span* spans, const float* taps, const float* rates,
+KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const float* taps, const float* rates,
                                const float* biases, const float* gain, float epsilon, float* ring, Record* records,
-                               float* state, bf16* out) {
+                               float* states, bf16* out) {
   __shared__ union {
     Record pending[MOST_PENDING];
     Token tokens[WIDTH];
   } shared;
+  alignas(16) __shared__ float gains[HEAD];
   release_next();
   const Span span = spans[blockIdx.y];
   const int head = blockIdx.x, first_token = blockIdx.y * WIDTH, lane = lane_index(), warp = warp_index();
@@ -22,9 +24,10 @@ KERNEL(THREADS, 2) delta_round(Input input, const Span* spans, const float* taps
   auto record_at = [&](int position) {
     return records + (span.slot * RECORD_RING + position % RECORD_RING) * VALUE_HEADS + head;
   };
+  auto state_of = [&](int slot, int head) { return states + static_cast<u64>(slot * VALUE_HEADS + head) * HEAD * HEAD; };
 
   // Up to the wait, only earlier rounds' results are used, so all this overlaps the matmul that makes the input.
-  state += static_cast<u64>(span.slot * VALUE_HEADS + head) * HEAD * HEAD;
+  float* const state = state_of(span.slot, head);
   StatePart mine = {};
   if (span.start > 0) mine.each_run([&](float (&run)[4], int at) { load(run, state + at); });
   constexpr int RECORD_CHUNKS = sizeof(Record) / 16;
@@ -34,13 +37,17 @@ KERNEL(THREADS, 2) delta_round(Input input, const Span* spans, const float* taps
   }
   const int part = threadIdx.x / HEAD;  // the first 3 HEAD threads convolve one channel each
   const int channel = first_channel(min(part, 2), head) + threadIdx.x % HEAD;
-  float weights[TAPS], window[TAPS - 1 + WIDTH], gains[4];
+  float weights[TAPS], window[TAPS - 1 + WIDTH];
   load(weights, taps + channel * TAPS);
   UNROLL for (int i = 0; i < TAPS - 1; i++) {
     const int position = span.start - (TAPS - 1) + i;
     window[i] = position < 0 ? 0.f : ring[ring_offset(span.slot, position) + channel];
   }
   const float rate = rates[head], bias = biases[head];
+  if (part == 3) gains[threadIdx.x % HEAD] = gain[threadIdx.x % HEAD];
+  // Where the blocks do not all fit at once, each starts to fetch the state of the one that will take its place.
+  if (const int later = blockIdx.y * VALUE_HEADS + head + BLOCKS_TO_FIT * MULTIPROCESSORS; later < gridDim.y * VALUE_HEADS)
+    prefetch(state_of(spans[later / VALUE_HEADS].slot, later % VALUE_HEADS) + HEAD * HEAD / THREADS * threadIdx.x);
   __syncthreads();
   for (int index = 0; index < span.pending; index++) {
     const Record& record = shared.pending[index];
@@ -69,7 +76,6 @@ KERNEL(THREADS, 2) delta_round(Input input, const Span* spans, const float* taps
   float z[4];
   if (warp < span.count) {  // warp t looks after token t
     input.read(z, first_token + warp, Z_COLUMN + head * HEAD + 4 * lane);
-    load(gains, gain + 4 * lane);
     Token& token = shared.tokens[warp];
     Record* record = record_at(span.start + warp);
     float query[4], key[4];
@@ -103,9 +109,10 @@ KERNEL(THREADS, 2) delta_round(Input input, const Span* spans, const float* taps
   __syncthreads();
 
   if (warp < span.count) {
-    float output[4];
+    float output[4], my_gains[4];
+    load(my_gains, gains + 4 * lane);
     load(output, shared.tokens[warp].parts[2] + 4 * lane);
-    norm_and_gate(output, gains, epsilon, z);
+    norm_and_gate(output, my_gains, epsilon, z);
     store(out + ((first_token + warp) * VALUE_HEADS + head) * HEAD + 4 * lane, output);
   }
 }

@@ -9,6 +9,7 @@ from ninfer.plugin import (
     Batch,
     Columns,
     GatedMlp,
+    MatmulInput,
     Projection,
     Residual,
     SequenceMemory,
@@ -53,7 +54,7 @@ class AttentionMixer:
         )
         self.output = weights.matrix({"attention.output": weights.tensor(f"{prefix}.o_proj.weight", hidden, width)})
 
-    def __call__(self, batch: Batch, x: Tensor) -> Projection:
+    def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         return linear(batch, self.attention(batch, linear(batch, x, self.inputs)), self.output)
 
 
@@ -86,7 +87,7 @@ class DeltaMixer:
         )
         self.output = weights.matrix({"gdn.output": weights.tensor(f"{prefix}.out_proj.weight", hidden, value_width)})
 
-    def __call__(self, batch: Batch, x: Tensor) -> Projection:
+    def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         return linear(batch, self.rule(batch, linear(batch, x, self.inputs)), self.output)
 
 
@@ -108,8 +109,8 @@ class Layer:
         )
 
     def __call__(self, batch: Batch, residual: Residual) -> None:
-        residual.add(self.mixer(batch, residual.normed(self.input_norm)))
-        residual.add(self.mlp(batch, residual.normed(self.mlp_norm)))
+        residual.add(self.mixer(batch, residual.for_matmuls(self.input_norm)))
+        residual.add(self.mlp(batch, residual.for_matmuls(self.mlp_norm)))
 
 
 class Qwen:

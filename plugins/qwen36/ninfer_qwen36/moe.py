@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ninfer.plugin import Batch, GatedMlp, Projection, Tensor, Weights, expert_mlps, linear, program
+from ninfer.plugin import Batch, GatedMlp, MatmulInput, Projection, Tensor, Weights, expert_mlps, linear, program
 from ninfer_qwen36.config import Config, Experts
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -27,46 +27,48 @@ class MixtureOfExperts:
         self._gate_up = weights.matrix(parts, gated=True, share_read=experts.per_token / count)
         self._down = weights.matrix({"experts.down": down}, share_read=experts.per_token / count)
 
-    def __call__(self, batch: Batch, x: Tensor) -> Projection:
+    def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         device, per_token = batch.device, self._experts.per_token
         logits, shared = linear(batch, x, self._router, "router"), self._shared(batch, x)
         choices = device.scratch("expert choices", (batch.tokens, per_token), np.int32)
-        mixture = device.scratch("expert weights", (batch.tokens, per_token + 1), np.float32)  # the last is shared
-        out = device.scratch("mixed", (batch.tokens, self._hidden), np.float32)
-        if not device.card:
-            device.compute(self._route, batch, logits, choices, mixture)
-            device.compute(_mix, expert_mlps(batch, x, choices, self._gate_up, self._down), shared, mixture, out)
-            return Projection.of(out)
+        weights = device.scratch("expert weights", (batch.tokens, per_token), np.float32)
+        # The weighted outputs in order of rank, and the shared expert's last.
+        terms = device.scratch("expert terms", (batch.tokens, per_token + 1, self._hidden), np.float32)
+        if device.card:
+            kernel = program(
+                _SOURCE,
+                Logits=logits.cpp_type,
+                Shared=shared.cpp_type,
+                EXPERTS=self._experts.count,
+                PER_TOKEN=per_token,
+                SCORE_COLUMN=logits.parts["moe.shared_score"].start,
+                FEATURES=self._hidden,
+            )
+            arguments = logits.tensor, shared.tensor, batch.spans, batch.width, choices, weights, terms
+            device.launch(kernel, "route", (batch.tokens, 1 + -(-self._hidden // 512)), 128, *arguments)
+        else:
+            device.compute(self._route, batch, logits, shared, choices, weights, terms)
+        expert_mlps(batch, x, choices, weights, self._gate_up, self._down, terms)
+        if not device.native:
+            return Projection(terms)  # which the next norm adds up
+        total = device.scratch("mixed", (batch.tokens, self._hidden), np.float32)  # kernels in C take one term
+        device.compute(_add_up, terms, total)
+        return Projection.of(total)
 
-        kernels = program(
-            _SOURCE,
-            Logits=logits.cpp_type,
-            Shared=shared.cpp_type,
-            EXPERTS=self._experts.count,
-            PER_TOKEN=per_token,
-            SCORE_COLUMN=logits.parts["moe.shared_score"].start,
-            FEATURES=self._hidden,
-        )
-        arguments = logits.tensor, batch.spans, batch.width, batch.tokens, choices, mixture
-        device.launch(kernels, "route", (-(-batch.tokens // 4),), 128, *arguments)
-        routed = expert_mlps(batch, x, choices, self._gate_up, self._down)
-        grid = -(-self._hidden // 512), batch.tokens
-        device.launch(kernels, "mix_experts", grid, 128, routed, shared.tensor, mixture, out)
-        return Projection.of(out)
-
-    def _route(self, batch: Batch, logits: Projection, choices: Tensor, mixture: Tensor) -> None:
+    def _route(
+        self, batch: Batch, logits: Projection, shared: Projection, choices: Tensor, weights: Tensor, terms: Tensor
+    ) -> None:
         """A token gets its best experts, the lower index on a tie, weighted by the softmax over just those."""
         scores = logits.values("moe.router")
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self._experts.per_token]
         chosen = np.take_along_axis(scores, best, axis=1)
-        weights = np.exp(chosen - chosen[:, :1])
-        mixture.array[:, :-1] = weights / weights.sum(axis=1, keepdims=True)
-        mixture.array[:, -1:] = 1 / (1 + np.exp(-logits.values("moe.shared_score")))
+        likelihoods = np.exp(chosen - chosen[:, :1])
+        weights.array[:] = likelihoods / likelihoods.sum(axis=1, keepdims=True)
+        terms.array[:, -1] = shared.values() / (1 + np.exp(-logits.values("moe.shared_score")))
         choices.array[:] = -1  # padding reads no expert
         for span in batch.live_spans():
             choices.array[span.rows] = best[span.rows]
 
 
-def _mix(routed: Tensor, shared: Projection, mixture: Tensor, out: Tensor) -> None:
-    outputs = np.concatenate([routed.array, shared.values()[:, None]], axis=1)
-    out.array[:] = (outputs * mixture.array[:, :, None]).sum(axis=1)
+def _add_up(terms: Tensor, total: Tensor) -> None:
+    terms.array.sum(axis=1, out=total.array)

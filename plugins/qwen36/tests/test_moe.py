@@ -76,6 +76,7 @@ def test_the_layer(device):
     together = run(padded, [(0, 0, 16), (0, 0, 4), (0, 0, 16)], 16)
     assert relative_error(together[32:], expected[32:48]) < (0.02 if device.native else 0.005)
     np.testing.assert_array_equal(run(X[17:19], [(0, 0, 2)], 2), together[17:19])
+    np.testing.assert_array_equal(run(X[18:19], [(0, 0, 1)], 1), together[18:19])  # one token's pairs are not grouped
 
 
 def test_a_small_model_matches_transformers(fast_kind, tmp_path):

@@ -1,0 +1,38 @@
+"""A norm's result that leaves its last step to the matmul that reads it. See unscaled.cuh."""
+
+import attrs
+
+from ninfer.devices.device import Argument
+from ninfer.devices.tensor import Tensor
+
+PART_FEATURES = 128  # that one warp sums the squares of
+
+
+@attrs.frozen
+class Unscaled:
+    """Activations that have yet to be divided by each token's root mean square. Only for a GPU's decode matmuls.
+
+    A matmul can divide its sums instead. The norm's blocks then need nothing from each other, so many share a token.
+    """
+
+    tensor: Tensor  # bfloat16 [tokens, features]
+    squares: Tensor  # float32 [tokens, parts]: the sum of the squares, in a multiple of four parts
+    epsilon: float
+
+
+MatmulInput = Tensor | Unscaled
+
+
+def square_parts(x: MatmulInput) -> int:
+    return x.squares.shape[1] if isinstance(x, Unscaled) else 0
+
+
+def input_arguments(x: MatmulInput) -> tuple[Argument, ...]:
+    """For a kernel: the activations, the squares and epsilon."""
+    return (x.tensor, x.squares, x.epsilon) if isinstance(x, Unscaled) else (x, None, 0.0)
+
+
+def plain(x: MatmulInput) -> Tensor:
+    """For a path that no norm leaves anything to."""
+    assert isinstance(x, Tensor)
+    return x
