@@ -1,4 +1,4 @@
-"""Measures the table of targets: `python benchmarks/targets.py [ROW ...] [--json FILE]`.
+"""Measures the table of targets: `python benchmarks/targets.py [ROW ...] [--torch] [--json FILE]`.
 
 Rows are printed as they come, and the file is rewritten after each. Rows that share an engine load it once. They run
 in a child process, and after a failure a new one takes the rest, because a faulty kernel can leave a GPU's context
@@ -7,9 +7,12 @@ unusable.
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import multiprocessing
+import subprocess
 import sys
+import tempfile
 import time
 import tomllib
 from importlib import metadata
@@ -46,6 +49,7 @@ def parse(argv):
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--kernels", action="store_true", help="also list each kernel's time, after an engine's rows")
+    parser.add_argument("--torch", action="store_true", help="then run torch_matmuls.py, which needs PyTorch")
     parser.add_argument("--flags", default="", help='more engine flags, as in --flags="--device 1"')
     parser.add_argument("--patience", type=float, default=900, metavar="SECONDS", help="for each row")
     parser.add_argument("--table", type=Path, default=Path(__file__).with_suffix(".toml"), metavar="FILE")
@@ -54,6 +58,8 @@ def parse(argv):
     rows = settings.table["rows"]
     if unknown := {*settings.rows, *settings.skip} - rows.keys():
         parser.error(f"there is no row {min(unknown)}; the rows are {', '.join(rows)}")
+    if settings.torch and not importlib.util.find_spec("torch"):
+        parser.error("--torch needs PyTorch; pip install torch, or drop the flag")
     chosen = [name for name in dict.fromkeys(settings.rows or rows) if name not in settings.skip]
     engines = [rows[name]["engine"] for name in chosen]
     settings.rows = sorted(chosen, key=lambda name: engines.index(rows[name]["engine"]))
@@ -212,6 +218,20 @@ def describe_machine(row):
     return format_table(lines) + "\n\n" + LINE.format("work", "median", "spread", "target", "floor", "").rstrip()
 
 
+def time_torch_matmuls():
+    """(what torch_matmuls.py found, if anything; whether that is all). It prints its own table."""
+    print(flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "matmuls.json")
+        status = subprocess.call([sys.executable, Path(__file__).with_name("torch_matmuls.py"), "--json", path])
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None, status == 0
+
+
+def save(settings, report):
+    if settings.json:
+        settings.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+
 def main(argv=None):
     settings = parse(argv)
     report = {"version": metadata.version("ninfer"), "random_weights": True, "rows": [], "kernels": []}
@@ -224,9 +244,13 @@ def main(argv=None):
                 print(describe_machine(content))
             report["rows"].append(content)
             print(describe_row(content), flush=True)
-        if settings.json:
-            settings.json.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-    return int(any("error" in row for row in report["rows"]))
+        save(settings, report)
+    failed = any("error" in row for row in report["rows"])
+    if settings.torch:
+        report["matmuls"], succeeded = time_torch_matmuls()
+        failed |= not succeeded
+        save(settings, report)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -114,6 +114,8 @@ class Weights:
         matrix = allocate_matrix(self.device, list(bound), gated, purpose)
         if self.narrowing and not self.in_drafter:
             matrix = self.narrowing.bind(self.device, matrix, list(bound), as_stored)
+        if self.matrices and share_read == 1 and "embedding" not in parts:  # models bind in the order of use
+            next(reversed(self.matrices)).following.append(matrix)
         self.matrices[matrix] = share_read
         self.loads.extend(self._matrix_load(name, matrix, part) for part, name in bound.items())
         return matrix

@@ -54,9 +54,11 @@ struct Segment {
     return matrix + OFFSET + index * PITCH + static_cast<u64>(tile) * Format::RECORD_BYTES;
   }
 
-  static DEV float row_scale(const u8* matrix, int row) {
-    return Format::ROW_SCALES ? reinterpret_cast<const float*>(matrix + OFFSET + RECORDS * PITCH)[row] : 1.f;
+  static DEV const float* row_scales(const u8* matrix) {
+    return reinterpret_cast<const float*>(matrix + OFFSET + RECORDS * PITCH);
   }
+
+  static DEV float row_scale(const u8* matrix, int row) { return Format::ROW_SCALES ? row_scales(matrix)[row] : 1.f; }
 };
 
 // A matrix is a list of segments. each(visit) calls visit(Item{}) for every one.

@@ -3,7 +3,7 @@
 #include "grouping.cuh"
 #include "matmul.cuh"
 
-// These are read before the wait, so not from this multiprocessor's cache of an earlier layer's.
+// Down reads these before its wait, so not from this multiprocessor's cache of an earlier layer's.
 DEV Group find_group(const volatile Group* groups, const volatile int* choices) {
   const int index = blockIdx.z;
   if constexpr (GROUPED) return {groups[index].expert, groups[index].first, groups[index].count};
@@ -12,7 +12,7 @@ DEV Group find_group(const volatile Group* groups, const volatile int* choices) 
 }
 
 // Grid (an expert's tiles / BLOCK_TILES, 1, groups). Gate and up read a row for each token and write one for each place
-// of the order; down reads those, and writes a row for each pair, times the pair's weight. `out` has `out_rows` for a token.
+// of the order. Down reads those, and writes each pair's row, times its weight, among the `out_rows` of its token.
 KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon,
                                                const Group* groups, const int* order, const int* choices,
                                                const float* weights, void* out, int out_rows) {
@@ -31,6 +31,12 @@ KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const bf16* x, co
 
   const int tile = blockIdx.x * BLOCK_TILES, first_of_expert = group.expert * (ROWS / TILE_ROWS);
   Block<Share<Segment0, 0, 0, 0, BLOCK_TILES>> block(matrix, x, input_row, group.count, first_of_expert + tile, 0);
-  block.multiply([&](int token) { return GATED_WIDTH ? norm_scale(squares, input_row(token), epsilon) : weights[pair(token)]; });
-  block.write(out, output_row, tile);
+  SumScales& scales = SumScales::of_block();
+  float token_scale = 0.f;
+  block.multiply([&] {
+    if (GATED_WIDTH) scales.fetch_squares(squares, input_row, group.count);
+    else token_scale = weights[pair(threadIdx.x)];
+  });
+  if (GATED_WIDTH && threadIdx.x < group.count) token_scale = scales.norm_scale(threadIdx.x, epsilon);
+  block.write(out, output_row, tile, token_scale);
 }

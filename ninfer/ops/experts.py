@@ -51,10 +51,10 @@ def expert_mlps(
             "matrices share a format; use --weights to give them one, or --device cpu"
         )
 
-    group_size = 32 if batch.bulk else 8
+    group_size = 32 if batch.bulk else 8 if batch.tokens > 4 else 4
     grouped = batch.tokens > 1  # one token's experts all differ, so each of its pairs is a group as it stands
     most_groups = min(pairs, experts + pairs // group_size)
-    groups = device.scratch("expert groups", (experts + pairs // 8, 4), np.int32)
+    groups = device.scratch("expert groups", (experts + pairs // 4, 4), np.int32)
     order = device.scratch("expert order", (pairs,), np.int32)
     if grouped:
         sizes, threads = (pairs, experts, group_size, most_groups), 1024 if batch.bulk else 32 * -(-experts // 32)
@@ -64,17 +64,17 @@ def expert_mlps(
     # Every prefill of a kind uses one kernel, so that none is left to compile when a request arrives.
     expected_groups = experts if batch.prefill else min(experts, 1 << (pairs - 1).bit_length())
     for matrix, source, target in ((gate_up, x, hidden), (down, hidden, out)):
-        tiling = choose_expert_tiling(device.card, matrix.layout, experts, group_size, expected_groups)
-        kernel = _specialise(matrix.layout, tiling, experts, per_token, square_parts(source), grouped)
+        tiling = choose_expert_tiling(
+            device.card, matrix.layout, experts, group_size, square_parts(source), expected_groups
+        )
+        kernel = _specialise(matrix.layout, tiling, experts, per_token, grouped)
         grid = matrix.rows // TILE_ROWS // experts // tiling.shares[0].tiles, 1, most_groups
         arguments = matrix.data, *input_arguments(source), groups, order, choices, weights, target, out.shape[1]
         device.launch(kernel, "expert_linear", grid, tiling.threads, *arguments, shared=tiling.shared_bytes)
 
 
 @functools.cache
-def _specialise(
-    layout: Layout, tiling: Tiling, experts: int, per_token: int, square_parts: int, grouped: bool
-) -> Program:
+def _specialise(layout: Layout, tiling: Tiling, experts: int, per_token: int, grouped: bool) -> Program:
     rows = layout.rows // experts
     return program(
         HERE / "experts.cu",
@@ -82,7 +82,6 @@ def _specialise(
         **tiling.constants(),
         ROWS=rows,
         GATED_WIDTH=rows // 2 if layout.paired else 0,
-        SQUARE_PARTS=square_parts,
         BLOCK_TILES=tiling.shares[0].tiles,
         PER_TOKEN=per_token,
         GROUPED=grouped,

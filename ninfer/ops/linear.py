@@ -12,11 +12,12 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.bulk import DEQUANTISED, gemm_workspace
 from ninfer.ops.matrix import Layout, Matrix
 from ninfer.ops.projection import Projection
-from ninfer.ops.tiling import Tiling, choose_tiling
+from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_tiling
 from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
 
 HERE = Path(__file__).parent
+_AHEAD_BYTES = 32 << 10  # for each multiprocessor; more would hold up the kernels in between
 
 
 def linear(batch: Batch, x: MatmulInput, matrix: Matrix, name: str = "projection") -> Projection:
@@ -35,7 +36,7 @@ def linear(batch: Batch, x: MatmulInput, matrix: Matrix, name: str = "projection
         workspace = gemm_workspace(device)
         device.gemm(plain(x), dequantize(batch, matrix), out.view((batch.tokens, matrix.rows)), workspace)
     else:
-        out = device.scratch(name, (batch.tokens, _tiling(batch, matrix).splits, matrix.rows), np.float32)
+        out = device.scratch(name, (batch.tokens, _tiling(batch, x, matrix).splits, matrix.rows), np.float32)
         _launch_decode(batch, x, matrix, out)
     return Projection(out, matrix.parts)
 
@@ -90,7 +91,8 @@ def embed(batch: Batch, matrix: Matrix, shift: int = 0, filler: int | None = Non
     out = device.scratch("embedded", (batch.tokens, 1, matrix.columns), np.float32)
     if device.card:
         tokens = batch.spans, batch.width, table.history, table.max_context, shift, -1 if filler is None else filler
-        device.launch(_unpack_program(matrix.layout), "embed", (batch.tokens,), 512, matrix.data, *tokens, out)
+        grid = batch.tokens, -(-matrix.layout.records // 4)
+        device.launch(_unpack_program(matrix.layout), "embed", grid, 256, matrix.data, *tokens, out)
     elif device.native:
         indices = device.scratch("embedded tokens", (batch.tokens,), np.int32)
         device.compute(_list_tokens, batch, matrix, shift, filler, indices)
@@ -104,23 +106,35 @@ def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
     return matrix.narrow.count if matrix.narrow and matrix.narrow.in_use and batch.bulk else 0
 
 
-def _tiling(batch: Batch, matrix: Matrix) -> Tiling:
+def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling:
     assert batch.device.card
     # A short prefill of any length uses a kernel of SHORT_WIDTHS, so that none is left to compile when it arrives.
-    tokens = 8 if batch.tokens <= 8 else 16 if batch.tokens <= 16 and not batch.prefill else 32
-    return choose_tiling(batch.device.card, matrix.layout, tokens)
+    sizes = (8, 32) if batch.prefill else (4, 8, 16, 32)
+    tokens = next((size for size in sizes if batch.tokens <= size), sizes[-1])
+    return choose_tiling(batch.device.card, matrix.layout, tokens, square_parts(x))
 
 
 def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) -> None:
-    tiling, first_part = _tiling(batch, matrix), next(iter(matrix.parts.values()))
-    kernel = _specialise(matrix.layout, tiling, len(first_part), square_parts(x))
+    tiling, first_part = _tiling(batch, x, matrix), next(iter(matrix.parts.values()))
+    kernel = _specialise(matrix.layout, tiling, len(first_part))
     grid = tiling.blocks, tiling.splits, -(-batch.tokens // tiling.tokens)
-    arguments = matrix.data, *input_arguments(x), batch.tokens, out
+    arguments = matrix.data, *input_arguments(x), batch.tokens, out, *_lines_ahead(batch, matrix)
     batch.device.launch(kernel, "linear", grid, tiling.threads, *arguments, shared=tiling.shared_bytes)
 
 
+def _lines_ahead(batch: Batch, matrix: Matrix) -> tuple[Tensor | None, int]:
+    """The first lines of the next matrix, on a card where its own kernel cannot start early to fetch them."""
+    card = batch.device.card
+    if not card or card.dependent_launch or not matrix.following:
+        return None, 0
+    (following,) = matrix.following
+    segment = following.layout.largest_segment
+    lines = min(segment.nbytes, _AHEAD_BYTES * card.multiprocessors) // LINE_BYTES
+    return following.data.view((1,), offset=segment.offset), lines
+
+
 @functools.cache
-def _specialise(layout: Layout, tiling: Tiling, gated_width: int, square_parts: int) -> Program:
+def _specialise(layout: Layout, tiling: Tiling, gated_width: int) -> Program:
     shares, first_block = [], 0
     for segment, blocks, first_tile, tiles in tiling.shares:
         shares.append(f"Share<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
@@ -131,7 +145,6 @@ def _specialise(layout: Layout, tiling: Tiling, gated_width: int, square_parts: 
         Shares=CppType(f"List<{', '.join(shares)}>"),
         ROWS=layout.rows,
         GATED_WIDTH=gated_width if layout.paired else 0,
-        SQUARE_PARTS=square_parts,
         **tiling.constants(),
     )
 

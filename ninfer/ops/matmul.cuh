@@ -1,25 +1,23 @@
 // One block of a matmul of a few tokens and packed weights, at the speed that the weights can be read.
 //
-// A block owns some tiles of 16 rows, and of each the records whose index is its split modulo SPLITS, so that all blocks
-// sweep memory together. It streams those, and the same columns of the tokens, through a ring of STAGES stages in shared
-// memory. A stage is STAGE_RECORDS records of each tile. Even warps take a record's first slice and odd warps its second,
-// and decode it into registers as the A operand of the tensor cores; the tokens are B. Of the constants, only SPLITS
-// changes a token's sums.
+// A block owns some tiles of 16 rows, and of each the records whose index is its split modulo SPLITS, so that all
+// blocks sweep memory together. It streams those, and the same columns of the tokens, through a ring of STAGES stages
+// in shared memory. A stage is STAGE_RECORDS records of each tile. Even warps take a record's first slice and odd warps
+// its second, and decode it into registers as the A operand of the tensor cores; the tokens are B. Of the constants,
+// only SPLITS changes a token's sums.
 //
 // Constants: see Tiling.constants in tiling.py.
-#include "unscaled.cuh"
+#include "sum_scales.cuh"
 
 constexpr int THREADS = 64 * ROW_WARPS;
-constexpr int TOKEN_GROUPS = TOKENS / 8;
+constexpr int TOKEN_GROUPS = ceil_div(TOKENS, 8);  // of the tensor cores, where a mere four tokens stand twice
 constexpr int STEPS = RECORDS / SPLITS / STAGE_RECORDS;
-constexpr int TOKEN_PITCH = 2 * RECORD_COLUMNS + 16;  // bytes; padded so that eight tokens cover all banks
+constexpr int TOKEN_BYTES = 2 * RECORD_COLUMNS;  // of one record index
 static_assert(STEPS * SPLITS * STAGE_RECORDS == RECORDS, "uneven splits");
 
-// What each token's sums are multiplied by.
-DEV float* token_scales() {
-  __shared__ float scales[TOKENS];
-  return scales;
-}
+// Where 16 bytes of a token lie in a stage. Eight tokens' equal chunks must be in different banks, and padding the rows
+// would not do: a copy is far slower when a line of 128 bytes in global memory is not one line in shared memory too.
+DEV int place_of_chunk(int token, int chunk) { return token * TOKEN_BYTES + 16 * (chunk ^ token % 8); }
 
 template <typename Share>
 struct Block {
@@ -27,7 +25,8 @@ struct Block {
   using Format = typename Weights::Format;
   static constexpr int TILES = Share::BLOCK_TILES, WARP_TILES = ceil_div(TILES, ROW_WARPS);
   static constexpr int WEIGHT_BYTES = TILES * Format::RECORD_BYTES;  // of one record index; its tokens follow them
-  static constexpr int RECORD_PITCH = WEIGHT_BYTES + TOKENS * TOKEN_PITCH, STAGE_BYTES = STAGE_RECORDS * RECORD_PITCH;
+  static constexpr int TOKENS_AT = ceil_div(WEIGHT_BYTES, 128) * 128;
+  static constexpr int RECORD_PITCH = TOKENS_AT + TOKENS * TOKEN_BYTES, STAGE_BYTES = STAGE_RECORDS * RECORD_PITCH;
   static constexpr int SUM_PITCH = TILES * TILE_ROWS + 4;
 
   const u8* matrix;
@@ -67,8 +66,10 @@ struct Block {
   DEV void fetch_tokens(u8* stage) {
     const int token = threadIdx.x / CHUNKS;
     UNROLL for (int record = 0; record < STAGE_RECORDS; record++) {
-      u8* to = stage + record * RECORD_PITCH + WEIGHT_BYTES + token * TOKEN_PITCH + threadIdx.x % CHUNKS * 16;
-      UNROLL for (int pass = 0; pass < PASSES; pass++, to += PASS_TOKENS * TOKEN_PITCH) {
+      UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        const int eights = pass * PASS_TOKENS / 8 * 8;  // added apart, so that most passes differ by a constant
+        u8* to = stage + record * RECORD_PITCH + TOKENS_AT + eights * TOKEN_BYTES +
+                 place_of_chunk(token + pass * PASS_TOKENS - eights, threadIdx.x % CHUNKS);
         const bool present = token + pass * PASS_TOKENS < tokens;
         if constexpr (COLUMNS % RECORD_COLUMNS == 0) copy_async(to, next_tokens + token_offsets[pass], present);
         else if (present) copy_async_or_zero(to, next_tokens + token_offsets[pass], next_column < COLUMNS);
@@ -84,10 +85,10 @@ struct Block {
   DEV void multiply_record(const u8* from) {
     const int index = warp % 2;  // of the slice
     u32 b[TOKEN_GROUPS][2][4];  // [8 tokens][32 columns]
-    const u8* row = from + WEIGHT_BYTES + lane_index() % 8 * TOKEN_PITCH + index * 2 * SLICE_COLUMNS;
+    const int token = lane_index() % (TOKENS < 8 ? TOKENS : 8), chunk = 8 * index + lane_index() / 8;
     UNROLL for (int n = 0; n < TOKEN_GROUPS; n++)
       UNROLL for (int half = 0; half < 2; half++)
-        load_blocks(b[n][half], row + 8 * n * TOKEN_PITCH + 64 * half + lane_index() / 8 * 16);
+        load_blocks(b[n][half], from + TOKENS_AT + 8 * n * TOKEN_BYTES + place_of_chunk(token, chunk + 4 * half));
 
     UNROLL for (int m = 0; m < WARP_TILES; m++) {
       if (!has_tile(m)) break;
@@ -111,25 +112,30 @@ struct Block {
     }
   }
 
-  // scale_of(t) is what the sums of the block's token t are to be multiplied by. It may read earlier kernels' results.
-  template <typename ScaleOf>
-  DEV void multiply(ScaleOf scale_of) {
+  // Calls after_wait() when earlier kernels' results may be read. Copies that it starts are part of the first stage.
+  template <typename AfterWait>
+  DEV void multiply(AfterWait after_wait) {
     u8* const ring = shared_memory();
-    // Weights do not depend on earlier kernels, so the ring fills while those finish.
-    UNROLL for (int step = 0; step < STAGES - 1 && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
+    if (Format::ROW_SCALES)
+      SumScales::of_block().fetch_rows(Weights::row_scales(matrix) + first_tile * TILE_ROWS, TILES * TILE_ROWS);
+    // Weights do not depend on earlier kernels, so EARLY_STAGES are fetched while those finish. They all belong to the
+    // first group of copies, and so hold up the first step: a kernel that does not start early is better off with none.
+    UNROLL for (int step = 0; step < EARLY_STAGES && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
     await_previous();
     UNROLL for (int step = 0; step < STAGES - 1; step++) {
       if (step < STEPS) fetch_tokens(ring + step * STAGE_BYTES);
+      if (step < STEPS && step >= EARLY_STAGES) fetch_weights(ring + step * STAGE_BYTES);
+      if (step == 0) after_wait();
       commit_copies();
     }
-    if (threadIdx.x < tokens) token_scales()[threadIdx.x] = scale_of(threadIdx.x);
     int current = 0, spare = (STAGES - 1) * STAGE_BYTES;
     UNROLL_BY(1) for (int left = STEPS; left > 0; left--) {
       await_copies<STAGES - 2>();
       __syncthreads();  // `current` has arrived for all threads, and none still reads `spare`
       if (left >= STAGES) fetch_tokens(ring + spare), fetch_weights(ring + spare);
       commit_copies();
-      UNROLL for (int record = 0; record < STAGE_RECORDS; record++) multiply_record(ring + current + record * RECORD_PITCH);
+      UNROLL for (int record = 0; record < STAGE_RECORDS; record++)
+        multiply_record(ring + current + record * RECORD_PITCH);
       spare = current;
       current = current == (STAGES - 1) * STAGE_BYTES ? 0 : current + STAGE_BYTES;
     }
@@ -137,8 +143,11 @@ struct Block {
 
   // Adds up the even and the odd warps, through shared memory. The block's tiles are those from `out_tile` on of
   // row row_of(t) of `out`: float [SPLITS][ROWS], or for a paired matrix silu(gate) * value as bfloat16 [GATED_WIDTH].
+  // Thread t gives `token_scale` for token t.
   template <typename RowOf>
-  DEV void write(void* out, RowOf row_of, int out_tile) const {
+  DEV void write(void* out, RowOf row_of, int out_tile, float token_scale) const {
+    SumScales& scales = SumScales::of_block();
+    if (threadIdx.x < tokens) scales.of_token[threadIdx.x] = token_scale;
     auto partial = reinterpret_cast<float (*)[TOKENS][SUM_PITCH]>(shared_memory());
     __syncthreads();
     UNROLL for (int m = 0; m < WARP_TILES; m++)
@@ -155,10 +164,10 @@ struct Block {
       load(values, &partial[0][token][row]);
       load(odd, &partial[1][token][row]);
       UNROLL for (int i = 0; i < 4; i++)
-        values[i] = (values[i] + odd[i]) * token_scales()[token] * Weights::row_scale(matrix, first_tile * TILE_ROWS + row + i);
+        values[i] = (values[i] + odd[i]) * scales.of_token[token] * (Format::ROW_SCALES ? scales.of_row[row + i] : 1.f);
     };
     constexpr int OUTPUTS = TILES * TILE_ROWS / (GATED_WIDTH ? 2 : 1);
-    for (int item = 4 * threadIdx.x; item < tokens * OUTPUTS; item += 4 * THREADS) {
+    UNROLL_BY(1) for (u32 item = 4 * threadIdx.x; item < tokens * OUTPUTS; item += 4 * THREADS) {
       const int token = item / OUTPUTS, output = item % OUTPUTS;
       const u64 row = row_of(token);
       float values[4];

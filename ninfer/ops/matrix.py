@@ -67,6 +67,10 @@ class Layout:
     def records(self) -> int:
         return -(-self.columns // RECORD_COLUMNS)
 
+    @property
+    def largest_segment(self) -> Segment:
+        return max(self.segments, key=lambda segment: segment.nbytes)
+
     def constants(self) -> dict[str, Constant]:
         """For a kernel: each segment's fragment and type Segment0, Segment1, ..., and the List `Segments` of them."""
         constants: dict[str, Constant] = {"COLUMNS": self.columns, "RECORDS": self.records}
@@ -93,6 +97,7 @@ class Matrix:
     tiles: Tensor | None = None  # of all the strips
     strips: Mapping[str, Strip] = attrs.field(factory=dict)  # for each part
     narrow: NarrowRows | None = None  # with --prefill-activations
+    following: list["Matrix"] = attrs.field(factory=list, repr=False)  # the one that is likely used next, if any
 
     @property
     def rows(self) -> int:

@@ -13,12 +13,15 @@ from ninfer.ops.matrix import Layout, Segment
 from ninfer.ops.weight_format import RECORD_COLUMNS, TILE_ROWS
 
 RESIDENT_BLOCKS = 2  # on a multiprocessor; one works while the other waits at its barrier
+LINE_BYTES = 128
 MAX_SPLITS = 8
 MAX_BLOCK_TILES = 10
 MAX_STAGE_BYTES = 22 << 10  # of weights
 # A longer ring gains nothing, and filling it holds up the small kernel that is running meanwhile.
 USUAL_STAGES, USUAL_RING_BYTES = 6, 72 << 10
 SPARE_SHARED_BYTES = 18 << 10  # of a multiprocessor, for that small kernel to start early in
+# SumScales without its squares, and half of the KiB that the driver keeps for a second block.
+BLOCK_OVERHEAD_BYTES = 1408
 # A warp with one tile has nothing else to do while a product is under way, so it takes several records at a time.
 MAX_STAGE_RECORDS, MAX_MERGED_BYTES = 4, 32 << 10
 
@@ -36,11 +39,13 @@ class Share(NamedTuple):
 class Tiling:
     """Of these, only `splits` changes the order of a token's additions."""
 
-    tokens: int  # that one block serves: 8, 16 or 32
+    tokens: int  # that one block serves: 4, 8, 16 or 32
+    square_parts: int  # of an Unscaled input, or 0
     splits: int  # blocks along the input axis
     shares: tuple[Share, ...]  # of one split
     row_warps: int  # there are twice as many warps, one for each slice of a record
     stages: int
+    early_stages: int  # whose weights are fetched before the kernel waits for the one before it
     stage_records: int
     shared_bytes: int
     blocks_to_fit: int  # in a multiprocessor's registers
@@ -54,22 +59,25 @@ class Tiling:
         return 64 * self.row_warps
 
     def constants(self) -> dict[str, int]:
-        """For matmul.cuh, which also needs a Layout's, SQUARE_PARTS, and the output's ROWS and GATED_WIDTH."""
+        """For matmul.cuh, which also needs a Layout's, and the output's ROWS and GATED_WIDTH."""
         return {
             "TOKENS": self.tokens,
+            "SQUARE_PARTS": self.square_parts,
             "SPLITS": self.splits,
             "ROW_WARPS": self.row_warps,
             "STAGES": self.stages,
+            "EARLY_STAGES": self.early_stages,
+            "MOST_TILES": max(share.tiles for share in self.shares),
             "STAGE_RECORDS": self.stage_records,
             "BLOCKS_TO_FIT": self.blocks_to_fit,
         }
 
 
 @functools.cache
-def choose_tiling(card: Card, layout: Layout, tokens: int) -> Tiling:
-    """Equal blocks that fill the card once, or for a very large matrix a whole number of times."""
+def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> Tiling:
+    """Blocks that fill the card once, or for a very large matrix a whole number of times."""
     splits = 1 if layout.paired else _choose_splits(card, layout)
-    usual_bytes = max(layout.segments, key=lambda segment: segment.nbytes).format.record_bytes
+    usual_bytes = layout.largest_segment.format.record_bytes
     sizes = _block_sizes(layout, usual_bytes)
 
     def of_segment(segment: Segment, tiles: int) -> int:
@@ -80,19 +88,27 @@ def choose_tiling(card: Card, layout: Layout, tokens: int) -> Tiling:
         each = [(segment.tiles, of_segment(segment, tiles)) for segment in layout.segments]
         return [Share(index, -(-total // size), 0, size) for index, (total, size) in enumerate(each)]
 
-    best = shares(min(sizes, key=lambda tiles: _cost(card, splits * sum(s.blocks for s in shares(tiles)), tiles)))
+    def cost(tiles: int) -> float:
+        return _cost(card, splits * sum(share.blocks for share in shares(tiles)), tiles)
+
+    best = shares(min(sizes, key=cost))
     if layout.paired:
         best = _evened(card, layout.segments[0].tiles, best[0])
-    return _with_ring(card, layout, tokens, splits, tuple(best))
+    return _with_ring(card, layout, tokens, square_parts, splits, tuple(best), spread=True)
 
 
 @functools.cache
-def choose_expert_tiling(card: Card, layout: Layout, experts: int, tokens: int, groups: int) -> Tiling:
+def choose_expert_tiling(
+    card: Card, layout: Layout, experts: int, tokens: int, square_parts: int, groups: int
+) -> Tiling:
     """For a stack of experts' matrices, of which about `groups` are multiplied at once. No block spans two."""
-    tiles = layout.rows // TILE_ROWS // experts
-    sizes = [size for size in _block_sizes(layout, layout.segments[0].format.record_bytes) if tiles % size == 0]
+    tiles, record_bytes = layout.rows // TILE_ROWS // experts, layout.segments[0].format.record_bytes
+    sizes = [size for size in _block_sizes(layout, record_bytes) if tiles % size == 0]
     best = min(sizes, key=lambda size: _cost(card, groups * tiles // size, size))
-    return _with_ring(card, layout, tokens, 1, (Share(0, groups * tiles // best, 0, best),))
+    shares = (Share(0, groups * tiles // best, 0, best),)
+    # Down's blocks must fit beside those of gate and up, which learn their expert only after the wait.
+    tiling = _with_ring(card, layout, tokens, square_parts, 1, shares, spread=layout.paired)
+    return attrs.evolve(tiling, early_stages=0) if layout.paired else tiling
 
 
 def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
@@ -124,34 +140,45 @@ def _cost(card: Card, blocks: int, tiles: int) -> float:
     return -(-blocks // (RESIDENT_BLOCKS * card.multiprocessors)) * (tiles + 0.75)
 
 
-def _with_ring(card: Card, layout: Layout, tokens: int, splits: int, shares: tuple[Share, ...]) -> Tiling:
+def _with_ring(
+    card: Card, layout: Layout, tokens: int, square_parts: int, splits: int, shares: tuple[Share, ...], spread: bool
+) -> Tiling:
+    """With `spread`, even blocks that have little to do are kept from crowding on some multiprocessors."""
     blocks, most_tiles = splits * sum(share.blocks for share in shares), max(share.tiles for share in shares)
     weight_bytes = max(share.tiles * layout.segments[share.segment].format.record_bytes for share in shares)
-    records, record_bytes = layout.records // splits, weight_bytes + tokens * (RECORD_COLUMNS * 2 + 16)
-    # A warp loads the tokens, and goes round the loop, once for all its tiles. So warps are few, unless work is scarce.
-    scarce = blocks <= card.multiprocessors or (tokens == 8 and most_tiles <= 4)
-    row_warps = min(most_tiles, 4 if scarce else 2)
-    most_records = max(1, min(MAX_STAGE_RECORDS, MAX_MERGED_BYTES // record_bytes)) if most_tiles == row_warps else 1
-    stage_records = max(count for count in range(1, most_records + 1) if records % count == 0)
-    steps, stage_bytes = records // stage_records, stage_records * record_bytes
+    records = layout.records // splits
+    record_bytes = weight_bytes + -weight_bytes % LINE_BYTES + tokens * RECORD_COLUMNS * 2
+    room = card.shared_bytes - RESIDENT_BLOCKS * (BLOCK_OVERHEAD_BYTES + 4 * tokens * square_parts)
+    room -= SPARE_SHARED_BYTES if card.dependent_launch else 0
+    resident = min(RESIDENT_BLOCKS, -(-blocks // card.multiprocessors), room // (min(3, records) * record_bytes))
+    resident = max(1, resident)
+    room //= resident
 
-    room = card.shared_bytes - (SPARE_SHARED_BYTES if card.dependent_launch else 4096)
-    resident = max(1, min(RESIDENT_BLOCKS, -(-blocks // card.multiprocessors), room // (min(3, steps) * stage_bytes)))
-    depth = min(max(USUAL_STAGES // stage_records, USUAL_RING_BYTES // stage_bytes), room // resident // stage_bytes)
+    # A warp loads the tokens, and goes round the loop, once for all its tiles. So warps are few, unless work is scarce.
+    row_warps = min(most_tiles, 4 if resident == 1 or (tokens <= 8 and most_tiles <= 4) else 2)
+    most_records = min(MAX_STAGE_RECORDS, min(MAX_MERGED_BYTES, room // 3) // record_bytes)
+    divisors = [count for count in range(2, most_records + 1) if records % count == 0]
+    stage_records = max(divisors, default=1) if most_tiles == row_warps else 1
+    steps, stage_bytes = records // stage_records, stage_records * record_bytes
+    depth = min(max(3, USUAL_STAGES // stage_records, USUAL_RING_BYTES // stage_bytes), room // stage_bytes)
     stages = steps + 1 if steps <= depth else max(2, depth)  # a ring that holds all never uses its spare stage
-    shared_bytes = max(min(stages, steps) * stage_bytes, 2 * tokens * (most_tiles * TILE_ROWS + 4) * 4)  # then sums
-    if card.dependent_launch and records > 4 and 2 * blocks > card.multiprocessors:
+
+    sum_bytes = 2 * tokens * (most_tiles * TILE_ROWS + 4) * 4  # which take the ring's place at the end
+    shared_bytes = max(min(stages, steps) * stage_bytes, sum_bytes)
+    if card.dependent_launch and 2 * blocks > card.multiprocessors and (records > 4 or (spread and resident > 1)):
         # A block that starts early goes wherever there is room. If one more than planned fitted, some
         # multiprocessors would get it while others idled, and the whole matmul would wait for them.
         shared_bytes = max(shared_bytes, card.shared_bytes // (resident + 1) + 1024)
     return Tiling(
         tokens=tokens,
+        square_parts=square_parts,
         splits=splits,
         shares=shares,
         row_warps=row_warps,
         stages=stages,
+        early_stages=stages - 1 if card.dependent_launch else 0,
         stage_records=stage_records,
         shared_bytes=shared_bytes,
         # A narrow round leaves half of the registers to the kernel that starts beside it.
-        blocks_to_fit=RESIDENT_BLOCKS * (2 if tokens == 8 else 1),
+        blocks_to_fit=RESIDENT_BLOCKS * (2 if tokens <= 8 else 1),
     )

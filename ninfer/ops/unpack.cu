@@ -21,20 +21,20 @@ KERNEL(256) dequantize(const u8* matrix, bf16* out) {
   }
 }
 
-// One block for each token of the batch. Writes [tokens][COLUMNS]; padding gets token 0.
-KERNEL(512) embed(const u8* matrix, const Span* spans, int width, const int* history, int max_context, int shift,
+// One warp for each slice: grid (tokens, slices / 8). Writes [tokens][COLUMNS]; padding gets token 0.
+KERNEL(256) embed(const u8* matrix, const Span* spans, int width, const int* history, int max_context, int shift,
                   int filler, float* out) {
   release_next();
-  await_previous();
   const Span span = spans[blockIdx.x / width];
-  const int index = blockIdx.x % width;
+  await_previous();
+  const int index = blockIdx.x % width, slice = blockIdx.y * 8 + warp_index();
+  if (slice * SLICE_COLUMNS >= COLUMNS) return;
   const int token = index >= span.count       ? 0
                     : index > 0 && filler >= 0 ? filler
                                                : history[span.slot * max_context + span.start + index + shift];
-  for (int slice = warp_index(); slice * SLICE_COLUMNS < COLUMNS; slice += blockDim.x / 32)
-    decode_weights(matrix, token / TILE_ROWS, slice, [&](int i, float first, float second) {
-      const int column = slice * SLICE_COLUMNS + column_of_pair(i);
-      const float pair[2] = {first, second};
-      if (row_of_pair(i) == token % TILE_ROWS && column < COLUMNS) store(out + blockIdx.x * COLUMNS + column, pair);
-    });
+  decode_weights(matrix, token / TILE_ROWS, slice, [&](int i, float first, float second) {
+    const int column = slice * SLICE_COLUMNS + column_of_pair(i);
+    const float pair[2] = {first, second};
+    if (row_of_pair(i) == token % TILE_ROWS && column < COLUMNS) store(out + blockIdx.x * COLUMNS + column, pair);
+  });
 }

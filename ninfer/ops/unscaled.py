@@ -1,4 +1,4 @@
-"""A norm's result that leaves its last step to the matmul that reads it. See unscaled.cuh."""
+"""A norm's result that leaves its last step to the matmul that reads it. See sum_scales.cuh."""
 
 import attrs
 

@@ -49,6 +49,13 @@ def test_a_failed_row_loses_no_other(table, tmp_path):
     assert (done.returncode, done.stdout.count("MISSED"), done.stdout.count("FAILED")) == (1, 1, 1)
 
 
+def test_a_missing_pytorch_is_named_before_any_row_is_timed(scripts, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SystemExit):
+        scripts("targets").main(["--torch"])
+    assert "--torch needs PyTorch" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
 def test_rows_on_a_card_have_floors_and_kernels_and_make_a_chart(kind, scripts, table, monkeypatch):
     targets, chart = scripts("targets"), scripts("chart")

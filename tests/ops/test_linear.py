@@ -91,7 +91,7 @@ def test_a_gated_matmul_whose_blocks_differ_in_size(device):
     parts = {role: (random(len(role), rows, 128) / 8, FORMATS["bf16"]) for role in ("gate", "up")}
     matrix = make_matrix(device, parts, gated=True)
     if device.card:
-        assert [share.tiles for share in choose_tiling(card, matrix.layout, 8).shares] == [4, 2]
+        assert [share.tiles for share in choose_tiling(card, matrix.layout, 4, 0).shares] == [4, 2]
     gate, up = (x.astype(np.float64) @ decoded(*part).T for part in parts.values())
     assert (
         relative_error(device.download(multiply(device, gated_linear, x, matrix)), gate / (1 + np.exp(-gate)) * up)
@@ -108,10 +108,11 @@ def test_any_tiling_covers_its_matrix_and_fits_its_card():
         formats = [FORMATS[name] for name in rng.choice(sorted(FORMATS), 2)]
         parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
         layout = allocate_matrix(DryDevice(card), parts, paired).layout
-        tilings = [choose_tiling(card, layout, tokens) for tokens in (8, 16, 32)]
+        square_parts = int(rng.choice([0, 4, 40, 64]))
+        tilings = [choose_tiling(card, layout, tokens, square_parts) for tokens in (4, 8, 16, 32)]
         assert len({tiling.splits for tiling in tilings}) == 1  # or a token's bits would depend on its batch
         for tiling in tilings:
-            assert tiling.shared_bytes + 4 * tiling.tokens <= card.shared_bytes
+            assert tiling.shared_bytes + 4 * tiling.tokens * square_parts + 1024 <= card.shared_bytes
             assert layout.records % (tiling.splits * tiling.stage_records) == 0
             ends = [0] * len(layout.segments)
             for segment, blocks, first_tile, tiles in tiling.shares:

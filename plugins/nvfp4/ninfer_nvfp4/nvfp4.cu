@@ -6,7 +6,7 @@
 // 2^-126 of its value, and scales are kept times 2^118, so results are 2^-8 of the weights: see decode_gain.
 //
 // Decoding limits the matmul, so a pair takes only a rotation and a mask: pair i of the eight lies 2i bits to the right
-// of where a bfloat16 wants it. Three such pairs fit in each word, and the last two in the bits that both have spare.
+// of where a bfloat16 wants it. Three such pairs fit in each word, and pairs 4 and 7 in the bits that both have spare.
 struct Format {
   static constexpr int GROUPS = 0, SLICE_BYTES = 576, RECORD_BYTES = 2 * SLICE_BYTES;
   static constexpr bool ROW_SCALES = true;
@@ -18,7 +18,9 @@ struct Format {
   using Scales = Packed<u32, 2>;
 
   // Which bits of a pair come from the first of its two words.
-  static DEV constexpr u32 in_first_word(int i) { return i == 4 || i == 7 ? SPARE_OF_FIRST : i == 0 || i == 2 || i == 5 ? ~0u : 0; }
+  static DEV constexpr u32 in_first_word(int i) {
+    return i == 4 || i == 7 ? SPARE_OF_FIRST : i == 0 || i == 2 || i == 5 ? ~0u : 0;
+  }
 
   static DEV u32 rotate_left(u32 bits, int by) { return by % 32 ? bits << by | bits >> (32 - by) : bits; }
 

@@ -25,7 +25,8 @@ DEV void make_unit(float (&head)[4], float times) {
   UNROLL for (int i = 0; i < 4; i++) head[i] *= scale;
 }
 
-DEV void norm_and_gate(float (&head)[4], const float (&gains)[4], float epsilon, const float (&z)[4]) {
+// `gates` are the norm's gains times silu(z).
+DEV void norm_and_gate(float (&head)[4], float epsilon, const float (&gates)[4]) {
   const float scale = rsqrtf(warp_sum(dot(head, head)) * (1.f / HEAD) + epsilon);
-  UNROLL for (int i = 0; i < 4; i++) head[i] *= scale * gains[i] * silu(z[i]);
+  UNROLL for (int i = 0; i < 4; i++) head[i] *= scale * gates[i];
 }

@@ -54,9 +54,11 @@ class DeltaRule:
         elif batch.prefill:
             self._launch_prefill(batch, projected, out)
         else:
-            sizes = {"RECORD_RING": self.records.shape[1], "MULTIPROCESSORS": device.card.multiprocessors}
+            card = device.card
+            alone = not card.dependent_launch and batch.sequences * self.value_heads <= card.multiprocessors
+            sizes = {"RECORD_RING": self.records.shape[1], "MULTIPROCESSORS": card.multiprocessors}
             device.launch(
-                self._program("gdn_round.cu", projected, WIDTH=batch.width, **sizes),
+                self._program("gdn_round.cu", projected, WIDTH=batch.width, ALONE=alone, **sizes),
                 "delta_round",
                 (self.value_heads, batch.sequences),
                 512,

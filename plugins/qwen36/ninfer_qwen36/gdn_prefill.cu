@@ -238,10 +238,11 @@ KERNEL(256) gate_outputs(Input input, int tokens, const float* outputs, const fl
   const u64 row = blockIdx.x * 8 + warp_index();
   const int token = row / VALUE_HEADS, element = 4 * lane_index();
   if (token >= tokens) return;
-  float output[4], gains[4], z[4];
+  float output[4], gates[4], z[4];
   load(output, outputs + row * HEAD + element);
-  load(gains, gain + element);
+  load(gates, gain + element);
   input.read(z, token, Z_COLUMN + row % VALUE_HEADS * HEAD + element);
-  norm_and_gate(output, gains, epsilon, z);
+  UNROLL for (int i = 0; i < 4; i++) gates[i] *= silu(z[i]);
+  norm_and_gate(output, epsilon, gates);
   store(out + row * HEAD + element, output);
 }

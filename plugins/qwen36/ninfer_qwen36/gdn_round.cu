@@ -2,52 +2,63 @@
 #include "gdn_state.cuh"
 
 constexpr int MOST_PENDING = RECORD_RING / 2;
-constexpr int BLOCKS_TO_FIT = 2;  // so that one fits beside the matmul before it
 
 struct Token {
-  alignas(16) float parts[3][HEAD];  // query, key and value; the output later takes the value's place
+  alignas(16) float parts[4][HEAD];  // query, key, value and gate; the output later takes the value's place
   float decay, beta, key_dot_query;
 };
 
+// Blocks that are ALONE have a multiprocessor each, and start only when their input is there. Others may start early
+// beside the matmul that makes it, or take turns, and so keep to half of the registers.
+constexpr int BLOCKS_TO_FIT = ALONE ? 1 : 2;
+
 KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const float* taps, const float* rates,
-                               const float* biases, const float* gain, float epsilon, float* ring, Record* records,
-                               float* states, bf16* out) {
+                                           const float* biases, const float* gain, float epsilon, float* ring,
+                                           Record* records, float* states, bf16* out) {
   __shared__ union {
     Record pending[MOST_PENDING];
     Token tokens[WIDTH];
   } shared;
-  alignas(16) __shared__ float gains[HEAD];
   release_next();
   const Span span = spans[blockIdx.y];
   const int head = blockIdx.x, first_token = blockIdx.y * WIDTH, lane = lane_index(), warp = warp_index();
-  if (span.count == 0) return await_previous();
+  const int part = threadIdx.x / HEAD, element = threadIdx.x % HEAD;  // a thread makes this element of every token
+  const int channel = first_channel(min(part, 2), head) + element;
   auto record_at = [&](int position) {
     return records + (span.slot * RECORD_RING + position % RECORD_RING) * VALUE_HEADS + head;
   };
   auto state_of = [&](int slot, int head) { return states + static_cast<u64>(slot * VALUE_HEADS + head) * HEAD * HEAD; };
 
-  // Up to the wait, only earlier rounds' results are used, so all this overlaps the matmul that makes the input.
-  float* const state = state_of(span.slot, head);
-  StatePart mine = {};
-  if (span.start > 0) mine.each_run([&](float (&run)[4], int at) { load(run, state + at); });
-  constexpr int RECORD_CHUNKS = sizeof(Record) / 16;
-  for (int item = threadIdx.x; item < span.pending * RECORD_CHUNKS; item += THREADS) {
-    const Record* from = record_at(span.start - span.pending + item / RECORD_CHUNKS);
-    reinterpret_cast<uint4*>(shared.pending)[item] = reinterpret_cast<const uint4*>(from)[item % RECORD_CHUNKS];
-  }
-  const int part = threadIdx.x / HEAD;  // the first 3 HEAD threads convolve one channel each
-  const int channel = first_channel(min(part, 2), head) + threadIdx.x % HEAD;
-  float weights[TAPS], window[TAPS - 1 + WIDTH];
-  load(weights, taps + channel * TAPS);
+  // Everything is asked for before anything is used, so that memory is waited for once. Up to `read_input`, only earlier
+  // rounds' results are needed.
+  float weights[TAPS], window[TAPS - 1 + WIDTH], a, b;
+  if (part < 3) load(weights, taps + channel * TAPS);
+  const float my_gain = gain[element], rate = rates[head], bias = biases[head];
+  auto read_input = [&] {
+    await_previous();
+    const int column = part < 3 ? channel : Z_COLUMN + head * HEAD + element, token = first_token + element % WIDTH;
+    UNROLL for (int t = 0; t < WIDTH; t++) window[TAPS - 1 + t] = input.at(first_token + t, column);
+    if (part == 3) a = input.at(token, A_COLUMN + head), b = input.at(token, B_COLUMN + head);
+  };
+  if (span.count == 0) return await_previous();
   UNROLL for (int i = 0; i < TAPS - 1; i++) {
     const int position = span.start - (TAPS - 1) + i;
     window[i] = position < 0 ? 0.f : ring[ring_offset(span.slot, position) + channel];
   }
-  const float rate = rates[head], bias = biases[head];
-  if (part == 3) gains[threadIdx.x % HEAD] = gain[threadIdx.x % HEAD];
-  // Where the blocks do not all fit at once, each starts to fetch the state of the one that will take its place.
-  if (const int later = blockIdx.y * VALUE_HEADS + head + BLOCKS_TO_FIT * MULTIPROCESSORS; later < gridDim.y * VALUE_HEADS)
+  constexpr int RECORD_CHUNKS = sizeof(Record) / 16;
+  UNROLL_BY(1) for (int item = threadIdx.x; item < span.pending * RECORD_CHUNKS; item += THREADS) {
+    const Record* from = record_at(span.start - span.pending + item / RECORD_CHUNKS);
+    copy_async(reinterpret_cast<uint4*>(shared.pending) + item, reinterpret_cast<const uint4*>(from) + item % RECORD_CHUNKS);
+  }
+  commit_copies();
+  float* const state = state_of(span.slot, head);
+  StatePart mine = {};
+  if (span.start > 0) mine.each_run([&](float (&run)[4], int at) { load(run, state + at); });
+  if (ALONE) read_input();
+  // Where blocks take turns, each starts to fetch the state of the one that will have its place.
+  if (const int later = blockIdx.y * VALUE_HEADS + head + 2 * MULTIPROCESSORS; !ALONE && later < gridDim.y * VALUE_HEADS)
     prefetch(state_of(spans[later / VALUE_HEADS].slot, later % VALUE_HEADS) + HEAD * HEAD / THREADS * threadIdx.x);
+  await_copies<0>();
   __syncthreads();
   for (int index = 0; index < span.pending; index++) {
     const Record& record = shared.pending[index];
@@ -56,26 +67,26 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   }
   if (span.pending > 0 || span.start == 0) mine.each_run([&](float (&run)[4], int at) { store(state + at, run); });
   __syncthreads();
-  await_previous();
+  if (!ALONE) read_input();
 
   if (part < 3) {
-    UNROLL for (int t = 0; t < WIDTH; t++) window[TAPS - 1 + t] = input.at(first_token + t, channel);
     UNROLL for (int t = 0; t < WIDTH; t++) {
       float sum = 0.f;
       UNROLL for (int tap = 0; tap < TAPS; tap++) sum = fmaf(window[t + tap], weights[tap], sum);
-      shared.tokens[t].parts[part][threadIdx.x % HEAD] = silu(sum);
+      shared.tokens[t].parts[part][element] = silu(sum);
       if (t < span.count && (part == 2 || head % GROUP == 0))
         ring[ring_offset(span.slot, span.start + t) + channel] = window[TAPS - 1 + t];
     }
-  } else if (const int t = threadIdx.x % HEAD; t < WIDTH) {
-    shared.tokens[t].decay = expf(log_decay(input.at(first_token + t, A_COLUMN + head), rate, bias));
-    shared.tokens[t].beta = sigmoid(input.at(first_token + t, B_COLUMN + head));
+  } else {
+    UNROLL for (int t = 0; t < WIDTH; t++) shared.tokens[t].parts[3][element] = my_gain * silu(window[TAPS - 1 + t]);
+    if (element < WIDTH) {
+      shared.tokens[element].decay = expf(log_decay(a, rate, bias));
+      shared.tokens[element].beta = sigmoid(b);
+    }
   }
   __syncthreads();
 
-  float z[4];
   if (warp < span.count) {  // warp t looks after token t
-    input.read(z, first_token + warp, Z_COLUMN + head * HEAD + 4 * lane);
     Token& token = shared.tokens[warp];
     Record* record = record_at(span.start + warp);
     float query[4], key[4];
@@ -109,10 +120,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   __syncthreads();
 
   if (warp < span.count) {
-    float output[4], my_gains[4];
-    load(my_gains, gains + 4 * lane);
+    float output[4], gates[4];
+    load(gates, shared.tokens[warp].parts[3] + 4 * lane);
     load(output, shared.tokens[warp].parts[2] + 4 * lane);
-    norm_and_gate(output, my_gains, epsilon, z);
+    norm_and_gate(output, epsilon, gates);
     store(out + ((first_token + warp) * VALUE_HEADS + head) * HEAD + 4 * lane, output);
   }
 }
