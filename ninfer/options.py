@@ -190,7 +190,7 @@ class Options(CacheOptions):
     )
     embedding_on_host: bool = option(bool, False, "keep the embedding table in pinned RAM, where the GPU reads it")
     prefill_chunk: int | None = option(
-        int, None, "prompt tokens per pass, a multiple of 128 (default: 2048, or 4096 with over 40 GiB of GPU memory)",
+        int, None, "prompt tokens per pass, a multiple of 128 (default: 2048, or 4096 on a card of over 40 GiB)",
         minimum=128, maximum=16384,
     )  # fmt: skip
     prefill_activations: str | None = option(

@@ -3,6 +3,7 @@
 import json
 import re
 
+import attrs
 import pytest
 from support import checkpoints
 from support.devices import plan_for
@@ -71,15 +72,25 @@ def test_loading_takes_exactly_what_the_plan_names(small_qwen):
     assert device.taken == plan.total_bytes - plan.allocations[DRIVER]
 
 
-@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
-def test_no_prompt_length_needs_more_workspace_or_another_kernel(spec):
-    plan = plan_for(CARD_24, **QWEN, spec=spec, prefill_chunk=512)
+@pytest.mark.parametrize(
+    ("model", "spec"), [("qwen3.8-27b", "mtp"), ("qwen3.8-27b", "dflash2"), ("qwen3.6-35b-a3b", "mtp")]
+)
+def test_no_prompt_length_needs_more_workspace_or_another_kernel(model, spec):
+    plan = plan_for(CARD_24, model, weights="groupwise-int", spec=spec, prefill_chunk=512)
     device = DryDevice(CARD_24)
     resident = Runner(plan._blueprint.build(device, None), plan.options).resident
     for count in (1, 2, 9, 17, 33, 63, 65, 100, 129, 300, 511):
         prefill(resident, 0, 0, count)
     assert set(device.programs) <= set(plan._programs)
     assert all(nbytes <= plan._scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
+
+
+@pytest.mark.parametrize(("gib", "chunk"), [(24, 2048), (80, 4096)])
+def test_other_programs_on_the_card_do_not_change_the_chunk(small_qwen, gib, chunk):
+    """A prompt's cuts can change its tokens at a near tie."""
+    card = Card.nominal(gib << 30)
+    for free in (card.memory_bytes, 20 << 30):
+        assert plan_for(attrs.evolve(card, memory_bytes=free), small_qwen).options.prefill_chunk == chunk
 
 
 def test_a_context_that_does_not_fit_is_told_one_that_does():

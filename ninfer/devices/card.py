@@ -12,7 +12,8 @@ class Card:
     capability: int  # compute capability times ten: 86 for an RTX 3090
     multiprocessors: int
     shared_bytes: int  # the most shared memory that one block may have
-    memory_bytes: int  # what other programs leave free
+    installed_bytes: int
+    memory_bytes: int  # of those, what other programs leave free
     dependent_launch: bool  # a kernel may start while the one before it is finishing
 
     @classmethod
@@ -23,6 +24,7 @@ class Card:
             capability=89,
             multiprocessors=128,
             shared_bytes=PORTABLE_SHARED_BYTES,
+            installed_bytes=memory_bytes,
             memory_bytes=memory_bytes,
             dependent_launch=False,
         )

@@ -38,6 +38,7 @@ def describe_card(index: int) -> Card:
         capability=capability,
         multiprocessors=attributes["MultiProcessorCount"],
         shared_bytes=attributes["MaxSharedMemoryPerBlockOptin"],
+        installed_bytes=total,
         memory_bytes=free,
         dependent_launch=capability >= 90,
     )

@@ -25,6 +25,7 @@ class Loop:
         self.scheduler = Scheduler[Request](memory.slots, memory.pages, memory.max_width, options.chunk_tokens)
         self.cache = cache.open(runner.resident, self.scheduler)
         self.pauses = 0
+        self.rounds = 0  # that gave some request a token
         self._found_no_room: Request | None = None  # and need not try again until some request stops running
         self._all_held_up = False  # the last step found only requests that wait for the disk
         self._runner = runner
@@ -142,6 +143,7 @@ class Loop:
             return
         (requests, collect), self._round_in_flight = self._round_in_flight, None
         result = collect()
+        self.rounds += any(result.reports[index]["emitted"] for index, each in enumerate(requests) if not each.ended)
         for index, request in enumerate(requests):
             if not request.ended and result.reports[index]["verified"]:
                 self._guarded(request, self._advance, result, index)
@@ -169,28 +171,39 @@ class Loop:
         self._runner.resume(request.slot, request.length, outcome.forced, request.next_freeze)
 
     def _queue_chunk(self) -> None:
-        earlier, self._chunk_in_flight = self._chunk_in_flight, None
         if chunk := self.scheduler.next_chunk():
             request, start, count = chunk
             self._guarded(request, self._prefill, start, count)
-        if earlier:  # waiting here keeps the queue short, so that a cancel takes effect soon
-            request, done, wait = earlier
-            wait()
-            if not request.ended:
-                request.send(Prefilled(done))
+        else:
+            self._read_chunk()
 
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
         interludes = [functools.partial(self._queue_round_within, request)] * (self.scheduler.rounds_owed - 1)
         wait = self._runner.prefill(request.slot, start, count, request.job.media, interludes)
-        self._chunk_in_flight = request, start + count, wait
         self.cache.after_chunk(request)
+        self._read_chunk()  # waiting for the one before keeps the queue short, so that a cancel takes effect soon
+        self._chunk_in_flight = request, start + count, wait
 
     def _queue_round_within(self, prefilling: Request) -> None:
         """Nobody can be paused in the middle of a chunk, so without pages the round waits until after it."""
-        if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
-            self._grow()
-            self._queue_round(prefilling)
+        try:
+            if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
+                self._read_chunk()  # its request is told of it before any token
+                self._grow()
+                self._queue_round(prefilling)
+        except DeviceError:
+            raise
+        except Exception as error:  # everyone's fault, as between chunks, and not that of the request around it
+            raise DeviceError(f"a round failed: {error!r}") from error
+
+    def _read_chunk(self) -> None:
+        if not self._chunk_in_flight:
+            return
+        (request, done, wait), self._chunk_in_flight = self._chunk_in_flight, None
+        wait()
+        if not request.ended:
+            request.send(Prefilled(done))
 
     def _guarded(self, request: Request, action: Callable[..., None], *arguments: object) -> None:
         """A fault in one request's own work fails that request alone. A fault of the device is everyone's."""

@@ -62,7 +62,9 @@ class Runner:
     def prepare(self) -> None:
         """Runs every shape of pass once and captures the rounds, so that no request waits for that."""
         longest = min(self._options.chunk_tokens, self._table.max_context - 1)
-        for count in (longest, min(longest, SHORT_PREFILL)):
+        # Short chunks prepare themselves below, but not the head that scoring adds to them.
+        shorter = SHORT_WIDTHS if self.resident.losses else (SHORT_PREFILL,)
+        for count in (longest, *(min(longest, width) for width in shorter)):
             scored = count if self.resident.losses else 0
             self._device.warm_up(functools.partial(prefill, self.resident, 0, 0, count, scored))
         if self.resident.media:

@@ -130,7 +130,7 @@ class Runtime:
 
     def totals(self) -> Totals:
         """A copy."""
-        return attrs.evolve(self._totals, pauses=self._loop.pauses)
+        return attrs.evolve(self._totals, rounds=self._loop.rounds, pauses=self._loop.pauses)
 
     def wait_until_idle(self) -> None:
         """For measurements: a round is still in flight when the last request's end is told."""
@@ -189,9 +189,7 @@ class Runtime:
                     with contextlib.suppress(queue.Empty):
                         self._commands.get(timeout=_IDLE_SECONDS if archive else None)()
                 self._take_commands()
-                rows_before = self._totals.row_rounds
                 self._loop.step()
-                self._totals.rounds += self._totals.row_rounds > rows_before  # a step reads one round at most
             self._fail_the_rest()
             if archive:
                 archive.flush()

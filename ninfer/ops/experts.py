@@ -51,8 +51,10 @@ def expert_mlps(
             "matrices share a format; use --weights to give them one, or --device cpu"
         )
 
-    group_size = 32 if batch.bulk else 8 if batch.tokens > 4 else 4
-    grouped = batch.tokens > 1  # one token's experts all differ, so each of its pairs is a group as it stands
+    # Every prefill of a kind uses the same kernels, so that none is left to compile when a request arrives.
+    group_size = 32 if batch.bulk else 8 if batch.prefill or batch.tokens > 4 else 4
+    expected_groups = experts if batch.prefill else min(experts, 1 << (pairs - 1).bit_length())
+    grouped = batch.prefill or batch.tokens > 1  # one token's experts all differ, so each pair is a group as it stands
     most_groups = min(pairs, experts + pairs // group_size)
     groups = device.scratch("expert groups", (experts + pairs // 4, 4), np.int32)
     order = device.scratch("expert order", (pairs,), np.int32)
@@ -61,8 +63,6 @@ def expert_mlps(
         device.launch(program(HERE / "grouping.cu"), "group_pairs", (1,), threads, choices, *sizes, groups, order)
 
     hidden = device.scratch("expert hidden", (pairs, width), device.activation_dtype)
-    # Every prefill of a kind uses one kernel, so that none is left to compile when a request arrives.
-    expected_groups = experts if batch.prefill else min(experts, 1 << (pairs - 1).bit_length())
     for matrix, source, target in ((gate_up, x, hidden), (down, hidden, out)):
         tiling = choose_expert_tiling(
             device.card, matrix.layout, experts, group_size, square_parts(source), expected_groups

@@ -23,6 +23,7 @@ __all__ = ["DRIVER", "DoesNotFitError", "Lever", "ResidencyPlan", "Survey", "fin
 log = logging.getLogger("ninfer")
 
 # Weights are dequantised once for each chunk, so the longer one is faster. It takes the 27B half a GiB more workspace.
+# The card's size decides and not what is free, because a prompt's cuts can change its tokens at a near tie.
 _PREFILL_CHUNK, _ROOMY_PREFILL_CHUNK, _ROOMY_BYTES = 2048, 4096, 40 << 30
 # The CPU's kernels give the same bits for any chunks, and longer ones would only take memory and delay other requests.
 _NATIVE_PREFILL_CHUNK = 256
@@ -41,7 +42,8 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
     """
     memory_bytes = card.memory_bytes if card else free_host_bytes()
     compiler = None if card or options.device == "numpy" else find_c_compiler(options.portable_kernels)
-    chunk = options.prefill_chunk or (_ROOMY_PREFILL_CHUNK if card and memory_bytes > _ROOMY_BYTES else _PREFILL_CHUNK)
+    is_roomy = card and card.installed_bytes > _ROOMY_BYTES
+    chunk = options.prefill_chunk or (_ROOMY_PREFILL_CHUNK if is_roomy else _PREFILL_CHUNK)
     options = attrs.evolve(options, prefill_chunk=min(chunk, _NATIVE_PREFILL_CHUNK) if compiler else chunk)
     if compiler:
         options = attrs.evolve(options, threads=options.threads or physical_cores())

@@ -10,13 +10,13 @@ import types
 import attrs
 import pytest
 from support import auditor
-from support.auditor import POISON, SlowCopier, open_loop, reply_to
+from support.auditor import POISON, SlowCopier, finish, open_loop, output_of, reply_to, submit, text
 
+from ninfer.engine import scheduler
 from ninfer.engine.cache import store
 from ninfer.engine.cache.placement import place
 from ninfer.engine.cache.tree import Tree, keys_of
-from ninfer.engine.messages import Failed, Finished, Job, Media, Tokens
-from ninfer.engine.request import Request
+from ninfer.engine.messages import Failed, Media
 from ninfer.errors import OptionError
 
 PAGE_MIB = 64 * 4 * 8 / 2**20
@@ -26,36 +26,6 @@ STATE_PAGES = 3
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return auditor.write_checkpoint(tmp_path_factory.mktemp("models") / "auditor")
-
-
-def text(length, seed):
-    return tuple(random.Random(seed).choices(range(POISON), k=length))
-
-
-def submit(loop, prompt, max_new=2, **fields):
-    """(request, the list that gains its updates)."""
-    job, updates = Job(prompt=prompt, max_new=max_new, **fields), []
-    marks = {"keys": keys_of(prompt, job.media), "boundaries": job.boundaries, "turns": job.turns}
-    request = Request(
-        prompt_length=len(prompt), limit=len(prompt) + max_new, job=job, prepared=[], send=updates.append, **marks
-    )
-    loop.add(request)
-    return request, updates
-
-
-def output_of(updates):
-    return [token for update in updates if isinstance(update, Tokens) for token in update.ids]
-
-
-def finish(loop, *submitted):
-    deadline = time.monotonic() + 60
-    while not all(request.ended for request, _ in submitted):
-        assert time.monotonic() < deadline
-        loop.step()
-    for request, updates in submitted:
-        assert isinstance(updates[-1], Finished), updates[-1]
-        assert output_of(updates) == reply_to(request.job.prompt, request.job.max_new)
-    return [request.reuse for request, _ in submitted]
 
 
 def ask(loop, prompt, **fields):
@@ -134,7 +104,8 @@ def simulate(model, folder, seed):
     return tiers
 
 
-def test_no_wrong_prefix_and_no_leak(model, tmp_path):
+def test_no_wrong_prefix_and_no_leak(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_TOKENS_PER_ROUND", 32)  # so that rounds run within these short chunks
     seeds = range(int(os.environ.get("NINFER_TEST_SEEDS", 30)))
     tiers = [tier for seed in seeds for tier in simulate(model, tmp_path / str(seed), seed)]
     assert min(map(tiers.count, ("gpu", "ram", "disk", None))) >= 10

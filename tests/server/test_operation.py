@@ -120,12 +120,12 @@ def test_metrics_add_up(scripted_model):
             "prefill_tokens_total": prompt,
             "generation_tokens_total": output,
             "decode_tokens_total": output - 2,
+            "decode_rounds_total": output,
             "decode_row_rounds_total": output,
             "time_to_first_token_seconds_count": 2,
             "requests_running": 0,
         }
         assert {name: served.metric(name) for name in expected} == expected
-        wait_until(lambda: served.metric("decode_rounds_total") == output)
         assert served.metric("model_info", model_name="scripted", speculative_backend="none") == 1
         assert served.get("/metrics").headers["Content-Type"].startswith("text/plain; version=0.0.4")
 

@@ -2,14 +2,19 @@
 
 import contextlib
 import ctypes
+import random
 import threading
+import time
 import zlib
 
 import numpy as np
 
 from ninfer.devices.copier import Copier, Transfer
 from ninfer.devices.cpu import CpuDevice
+from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import Loop
+from ninfer.engine.messages import Finished, Job, Tokens
+from ninfer.engine.request import Request
 from ninfer.plugin import ModelInfo, hookimpl
 from support import checkpoints
 from support.devices import plan_for
@@ -73,7 +78,10 @@ class _Model:
 
     def forward(self, batch, taps):
         hidden = batch.activations("hidden", VOCABULARY)
+        between_layers = batch.before_norm or (lambda: None)
+        between_layers()
         batch.device.compute(self._audit, batch, hidden)
+        between_layers()
         return hidden
 
     def _audit(self, batch, hidden):
@@ -136,3 +144,33 @@ def open_loop(model, copier=None, **options):
         if archive := loop.cache.archive:
             archive.flush()
             archive.close()
+
+
+def text(length, seed):
+    return tuple(random.Random(seed).choices(range(POISON), k=length))
+
+
+def submit(loop, prompt, max_new=2, **fields):
+    """(request, the list that gains its updates)."""
+    job, updates = Job(prompt=prompt, max_new=max_new, **fields), []
+    marks = {"keys": keys_of(prompt, job.media), "boundaries": job.boundaries, "turns": job.turns}
+    request = Request(
+        prompt_length=len(prompt), limit=len(prompt) + max_new, job=job, prepared=[], send=updates.append, **marks
+    )
+    loop.add(request)
+    return request, updates
+
+
+def output_of(updates):
+    return [token for update in updates if isinstance(update, Tokens) for token in update.ids]
+
+
+def finish(loop, *submitted):
+    deadline = time.monotonic() + 60
+    while not all(request.ended for request, _ in submitted):
+        assert time.monotonic() < deadline
+        loop.step()
+    for request, updates in submitted:
+        assert isinstance(updates[-1], Finished), updates[-1]
+        assert output_of(updates) == reply_to(request.job.prompt, request.job.max_new)
+    return [request.reuse for request, _ in submitted]

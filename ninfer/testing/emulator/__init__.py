@@ -41,6 +41,7 @@ EMULATED_CARD = Card(
     capability=86,
     multiprocessors=6,
     shared_bytes=PORTABLE_SHARED_BYTES,
+    installed_bytes=8 << 30,
     memory_bytes=8 << 30,
     dependent_launch=False,
 )
