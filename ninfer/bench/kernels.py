@@ -53,8 +53,8 @@ def chunk_kernels(session: Session, prompt_tokens: int) -> Json:
     start = (prompt_tokens - 1) // count * count - count
     session.take_device()
     _seat(session, 0, session.job(session.prompt(prompt_tokens), 1), prompt_tokens + 1, start)
-    chunk = functools.partial(session.runner.prefill, 0, start, count)
-    whole = [chunk() for _ in range(_PASSES)]
+    whole = [session.runner.prefill(0, start, count) for _ in range(_PASSES)]
+    chunk = functools.partial(session.runner.prefill_without_graphs, 0, start, count)
     return _profile(session, f"a chunk of {count:,} tokens after {start:,}", [each() for each in whole], chunk)
 
 

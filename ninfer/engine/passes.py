@@ -110,9 +110,9 @@ class ShortChunk:
         device.warm_up(functools.partial(self.run, 0, 0, 1))
         self._work = device.capture(self._consume) if as_graph else self._consume
 
-    def run(self, slot: int, start: int, count: int) -> None:
+    def run(self, slot: int, start: int, count: int, use_graph: bool = True) -> None:
         self._resident.device.upload(self._batch.spans, np.array([(slot, start, count, 0)], SPAN))
-        self._work()
+        (self._work if use_graph else self._consume)()
 
     def _consume(self) -> None:
         _consume(self._resident, self._batch)

@@ -158,9 +158,16 @@ class Runner:
         `interludes` are called between the layers of a long chunk, and may run rounds of other slots.
         """
         is_text = not any(run.start <= start + count and start < run.start + run.tokens for run in media)
-        if short := next((chunk for chunk in self._short_chunks if is_text and count <= chunk.width), None):
+        if is_text and (short := self._short_chunk_for(count)):
             return self._device.timed(lambda: short.run(slot, start, count))
         return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
+
+    def prefill_without_graphs(self, slot: int, start: int, count: int) -> None:
+        """The kernels of `prefill` for text, for tools that watch each of them."""
+        if short := self._short_chunk_for(count):
+            short.run(slot, start, count, use_graph=False)
+        else:
+            prefill(self.resident, slot, start, count)
 
     def losses(self, tokens: Sequence[int], first: int) -> np.ndarray:
         """The negative log-probability of each of `tokens[first:]`, given those before it.
@@ -201,6 +208,9 @@ class Runner:
         reports = self._device.download_later(shape.reports)
         rankings = self._device.download_later(_by_sequence(shape)) if ranked else lambda: None
         return lambda: RoundResult(reports(), rankings(), started() + ended())
+
+    def _short_chunk_for(self, count: int) -> ShortChunk | None:
+        return next((chunk for chunk in self._short_chunks if count <= chunk.width), None)
 
     def _run_folds(self) -> None:
         for fold in self.resident.memory.folds:
