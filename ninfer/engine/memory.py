@@ -52,7 +52,10 @@ class SequenceMemory:
         return self.fixed[-1]
 
     def kv_cache(self, heads: int, head_dim: int, window: int = 0, codec: KvCodec | None = None) -> KvCache:
-        """One attention layer's cache, by default in the codec of --kv-dtype. With a window it is a fixed ring."""
+        """One attention layer's cache, by default in the codec of --kv-dtype.
+
+        With a window it is a fixed ring. A chunk of a prompt may be stored there, but only a round can attend to it.
+        """
         codec = codec or self.codec
         page = heads, KvCache.page_bytes(codec, head_dim)
         if not window:

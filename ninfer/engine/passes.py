@@ -43,7 +43,7 @@ def _consume(resident: Resident, batch: Batch) -> Features:
 
 def chunk_of(resident: Resident, slot: int, start: int, count: int) -> Batch:
     device = resident.device
-    batch = Batch(device, resident.table, device.scratch("spans", (1,), SPAN), count, prefill=True)
+    batch = Batch(device, resident.table, device.scratch("spans", (1,), SPAN), count, prefill=True, end=start + count)
     device.upload(batch.spans, np.array([(slot, start, count, 0)], SPAN))
     return batch
 

@@ -1,6 +1,6 @@
 // Every line of PTX, and the few definitions that only a CUDA compiler understands.
 // testing/emulator/ptx_twin.h gives each a twin that runs on the CPU: change the two together.
-// Everything but the warpgroups exists from sm_80 on, or does nothing where it does not exist.
+// Everything but bulk copies and warpgroups exists from sm_80 on, or does nothing where it does not exist.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -128,6 +128,36 @@ DEV void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// ---- Bulk copies from global to shared memory, from sm_90 on. One thread starts a copy, and any may wait for it.
+
+// Counts copies, in rounds. It lies in shared memory.
+struct Arrival {
+  u64 state;
+};
+
+// Each round will have this many copies. A barrier is due before another thread uses the arrival.
+DEV void expect_arrivals(Arrival& arrival, int copies) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&arrival)), "r"(copies) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Both addresses and the size are multiples of 16. Warpgroups may read the result without `publish_to_warpgroups`.
+DEV void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&arrival))
+               : "memory");
+}
+
+// Rounds count from 0, and the one after this must not have ended.
+DEV void await_arrival(Arrival& arrival, int round) {
+  for (u32 ended = 0; !ended;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(&arrival)), "r"(round & 1)
+                 : "memory");
+}
+
 // ---- Tensor cores. Lane 4g + c is "row g, column pair c" of each 8 x 8 block of bfloat16.
 
 // Loads four 8 x 8 blocks from shared memory. Lanes 8i..8i+7 name the rows of block i.
@@ -160,7 +190,8 @@ DEV void mma(float (&sums)[4], const u32* a, u32 b0, u32 b1) {
 // Due between this thread's copies into shared memory and the barrier after which a warpgroup multiplies by them.
 DEV void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-#define FOUR_(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define FOUR_OF_(four) "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
+#define FOUR_(n) FOUR_OF_(sums[n])
 #define WGMMA_(columns, more_sums, rest, ...)                                                                         \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,"   \
                "%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31" more_sums "}, " rest \
@@ -214,22 +245,38 @@ DEV void warpgroup_start(float (&sums)[N][4], const u32 (&a)[STEPS][4], const vo
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <bool ADD>
-DEV void warpgroup_step(float (&sums)[8][4], u64 a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
-               "%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, %34, 1, 1, 0, 0;"
-               : FOUR_(0), FOUR_(1), FOUR_(2), FOUR_(3), FOUR_(4), FOUR_(5), FOUR_(6), FOUR_(7)
-               : "l"(a), "l"(b), "n"(int{ADD})
-               : "memory");
+// The same with ADD and TRANSPOSED, for four Swizzled squares of B that follow one another, and the sums of each.
+template <int STEPS>
+DEV void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], const void* b) {
+#define HALF_(s, n) FOUR_OF_(sums[s][n]), FOUR_OF_(sums[s][n + 1]), FOUR_OF_(sums[s][n + 2]), FOUR_OF_(sums[s][n + 3])
+  constexpr u64 TO_NEXT_SQUARE = (8192 - 1024) / 16 << 16;  // makes the descriptor's first stride that of the squares
+  UNROLL for (int square = 0; square < 4; square++) pin_sums(sums[square]);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int step = 0; step < STEPS; step++)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
+                 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
+                 "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,"
+                 "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,"
+                 "%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,"
+                 "%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,"
+                 "%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132, 1, 1, 1, 1;"
+                 : HALF_(0, 0), HALF_(0, 4), HALF_(1, 0), HALF_(1, 4), HALF_(2, 0), HALF_(2, 4), HALF_(3, 0), HALF_(3, 4)
+                 : "r"(a[step][0]), "r"(a[step][1]), "r"(a[step][2]), "r"(a[step][3]),
+                   "l"(Swizzled::descriptor<true>(b, step) + TO_NEXT_SQUARE)
+                 : "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// The same without ADD or TRANSPOSED, for an A of 64 rows that lies in shared memory as B does.
+// Adds a product to sums that have just been started. A has 64 rows and lies in shared memory as B does, not TRANSPOSED.
 template <typename Layout, int STEPS, int N>
-DEV void warpgroup_start_from_shared(float (&sums)[N][4], const void* a, const void* b) {
-  auto descriptor = [](const void* matrix, int step) { return Layout::template descriptor<false>(matrix, step); };
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  warpgroup_step<false>(sums, descriptor(a, 0), descriptor(b, 0));
-  UNROLL for (int step = 1; step < STEPS; step++) warpgroup_step<true>(sums, descriptor(a, step), descriptor(b, step));
+DEV void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const void* b) {
+  static_assert(N == 8);
+  UNROLL for (int step = 0; step < STEPS; step++)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
+                 "%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, 0, 0;"
+                 : FOUR_(0), FOUR_(1), FOUR_(2), FOUR_(3), FOUR_(4), FOUR_(5), FOUR_(6), FOUR_(7)
+                 : "l"(Layout::template descriptor<false>(a, step)), "l"(Layout::template descriptor<false>(b, step))
+                 : "memory");
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -19,6 +19,12 @@ struct Range {
   DEV bool holds(int position) const { return position >= first && position < end; }
 };
 
+// The keys that a span's token attends to.
+DEV Range seen_from(const Span& span, int token) {
+  const int position = span.start + token;
+  return {WINDOW ? max(0, position - WINDOW + 1) : 0, CAUSAL ? position + 1 : span.start + span.count};
+}
+
 // One block's part of the work.
 struct Assignment {
   Span span;
@@ -27,20 +33,18 @@ struct Assignment {
   Range wanted;                // the keys that any of its rows sees
   int first_position, stride;  // of its tiles
 
-  DEV Assignment(const Span* spans, int width, int splits, int block_rows)
+  // It takes only keys `within` a range of whole tiles.
+  DEV Assignment(const Span* spans, int width, int splits, int block_rows, Range within = {0, 0x7fffffff})
       : span(spans[blockIdx.z]), first_token(blockIdx.z * width), head(blockIdx.x % KV_HEADS),
         split(blockIdx.x / KV_HEADS), splits(splits), stride(splits * KEYS) {
     first_row = (gridDim.y - 1 - blockIdx.y) * block_rows;  // the blocks with most keys start first
     end_row = min(first_row + block_rows, span.count * GROUP);
-    wanted = {seen_by(first_row).first, seen_by(end_row - 1).end};
+    wanted = {max(within.first, seen_by(first_row).first), min(within.end, seen_by(end_row - 1).end)};
     first_position = wanted.first / stride * stride + split * KEYS;
     if (first_position + KEYS <= wanted.first) first_position += stride;
   }
 
-  DEV Range seen_by(int row) const {
-    const int position = span.start + row / GROUP;
-    return {WINDOW ? max(0, position - WINDOW + 1) : 0, CAUSAL ? position + 1 : span.start + span.count};
-  }
+  DEV Range seen_by(int row) const { return seen_from(span, row / GROUP); }
 
   // Whether some of these rows miss some key of a tile.
   DEV bool needs_mask(int first, int last, int position) const {

@@ -1,6 +1,8 @@
 """Grouped-query attention over the KV cache, with head norms, rotary positions and an output gate."""
 
+import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -8,11 +10,12 @@ import numpy as np
 
 from ninfer.devices.card import Card
 from ninfer.devices.program import Constant, Program, program
-from ninfer.devices.tensor import Tensor
+from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.ops import native_attention
-from ninfer.ops.attention_shapes import MOST_STRIPS, bulk_shape, round_shape
+from ninfer.ops.attention_shapes import MOST_STRIPS, AttentionShape, bulk_shape, round_shape, segment_keys
 from ninfer.ops.batch import Batch, LiveSpan
+from ninfer.ops.bulk import DEQUANTISED
 from ninfer.ops.kv_codec import KvCache
 from ninfer.ops.projection import Projection
 from ninfer.ops.residual import Norm
@@ -107,7 +110,7 @@ class Attention:
         device, cache, head_dim = batch.device, self.cache, self.cache.head_dim
         rows = batch.width * self.query_heads // cache.heads  # that share one head's keys
         if batch.bulk:
-            shape = bulk_shape(card, head_dim)
+            shape = bulk_shape(card, head_dim, segment_keys(cache.heads, head_dim))
         else:  # all short chunks share a kernel, so that none is left to compile when a request arrives
             strips = MOST_STRIPS if batch.prefill else -(-rows // 16)
             shape = round_shape(card, head_dim, cache.codec, strips, crowded=batch.sequences > 1)
@@ -127,17 +130,28 @@ class Attention:
             SCORE_SCALE=math.log2(math.e) / math.sqrt(head_dim),
             **shape.constants,
         )
-        device.launch(
-            kernel,
-            "attend",
-            (cache.heads * splits, row_blocks, batch.sequences),
-            shape.threads,
-            *(queries, batch.spans, batch.width, splits, sums, weights, *self._cache_arguments(batch)),
-            shared=shape.shared_bytes,
-        )
+        grid = cache.heads * splits, row_blocks, batch.sequences
+        inputs = queries, batch.spans, batch.width, splits, sums, weights
+        attend = functools.partial(device.launch, kernel, "attend", grid, shape.threads, shared=shape.shared_bytes)
+        if batch.bulk:
+            for segment, start in self._decode_segments(batch, kernel, shape):
+                attend(*inputs, segment, start)
+        else:
+            attend(*inputs, *self._cache_arguments(batch))
         warps = batch.tokens * self.query_heads * _merging_warps(batch)
         arguments = sums, weights, splits, projected.tensor, batch.spans, batch.width, batch.tokens, out
         device.launch(self._edges_program(batch, projected), "merge_splits", (-(-warps // 4),), 128, *arguments)
+
+    def _decode_segments(self, batch: Batch, kernel: Program, shape: AttentionShape) -> Iterator[tuple[Tensor, int]]:
+        """Yields each segment of the keys and values, which lasts until the next, and its first position."""
+        cache, length = self.cache, shape.constants["SEGMENT_KEYS"]
+        segment = batch.device.scratch(DEQUANTISED, (cache.heads, length, 2, cache.head_dim), BF16)
+        end = batch.end or batch.table.max_context
+        for start in range(0, end, length):
+            grid = -(-min(length, end - start) // shape.tile_keys), cache.heads
+            arguments = segment, start, batch.spans, *self._cache_arguments(batch)
+            batch.device.launch(kernel, "decode_segment", grid, shape.threads, *arguments)
+            yield segment, start
 
     def _cache_arguments(self, batch: Batch) -> tuple[Tensor, Tensor, int]:
         return self.cache.pages, batch.table.pages, batch.table.pages.shape[1]

@@ -1,7 +1,10 @@
 // Flash attention for a long chunk of a prompt, where arithmetic is the limit. Each warp has 16 rows.
 //
-// Shared memory has two stages, each a tile of keys and one of values, and then two tiles of queries. The next stage
-// is fetched and decoded while this one is multiplied.
+// Hundreds of blocks read each key, so the cache is decoded once for all of them, a segment of SEGMENT_KEYS positions
+// at a time. `decode_segment` writes tiles as they will lie in shared memory, and `attend` adds the segment to the
+// results of those before it.
+//
+// Shared memory has two stages, each a tile of keys and one of values, and then two tiles of queries.
 #include "attention.cuh"
 
 // A tile is KEYS rows of bfloat16, one run of 64 dimensions after another. With 64 rows that is ptx.cuh's Swizzled.
@@ -15,41 +18,111 @@ constexpr int PASS_ROWS = 32 / CHUNKS, PASSES = 8 / PASS_ROWS;
 DEV int my_row_in(int pass) { return pass * PASS_ROWS + lane_index() / CHUNKS; }
 DEV int my_chunk() { return lane_index() % CHUNKS; }
 
+// A decoded segment is [KV_HEADS][tiles], each a tile of keys and then one of values.
+DEV u32 segment_offset(int head, u32 position) { return (head * SEGMENT_KEYS + position % SEGMENT_KEYS) / KEYS * STAGE_BYTES; }
+
 // Rows outside `wanted` become zeros: they may hold anything, and even a weight of 0 would not cancel a NaN.
 template <typename Half>
-DEV void fetch_tile(u8* to, u8* page, int first_position, Range wanted) {
-  const int first_row = 8 * warp_index(), in_page = first_position % PAGE_TOKENS + first_row;
-  const u8 *codes = Half::codes(page, in_page), *scales = Half::scales(page, in_page);
-  auto target = [&](int pass) { return to + 128 * first_row + place_of(my_row_in(pass), my_chunk()); };
-  auto valid = [&](int pass) { return wanted.holds(first_position + first_row + my_row_in(pass)); };
+DEV void decode_tile(u8* to, u8* page, int first_position, Range wanted) {
   using Rows = typename Half::Rows;
-  if constexpr (Rows::PLAIN) {
-    UNROLL for (int pass = 0; pass < PASSES; pass++)
-      copy_async_or_zero(target(pass), codes + my_row_in(pass) * Rows::CODE_BYTES + 16 * my_chunk(), valid(pass));
-  } else {
-    uint4 decoded[PASSES];  // every row first, so that all the loads are in flight together
-    UNROLL for (int pass = 0; pass < PASSES; pass++) {
-      const int row = my_row_in(pass);
-      decoded[pass] = Rows::decode(codes + row * Rows::CODE_BYTES, scales + row * Rows::SCALE_BYTES, my_chunk());
-    }
-    UNROLL for (int pass = 0; pass < PASSES; pass++) *reinterpret_cast<uint4*>(target(pass)) = decoded[pass];
-    if (first_position < wanted.first || first_position + KEYS > wanted.end)
-      UNROLL for (int pass = 0; pass < PASSES; pass++)
-        if (!valid(pass)) *reinterpret_cast<uint4*>(target(pass)) = uint4{};
+  uint4 decoded[PASSES];  // every row first, so that all the loads are in flight together
+  UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    const int row = first_position % PAGE_TOKENS + 8 * warp_index() + my_row_in(pass);
+    if constexpr (Rows::PLAIN) decoded[pass] = reinterpret_cast<const uint4*>(Half::codes(page, row))[my_chunk()];
+    else decoded[pass] = Rows::decode(Half::codes(page, row), Half::scales(page, row), my_chunk());
+  }
+  UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    const int row = 8 * warp_index() + my_row_in(pass);
+    *reinterpret_cast<uint4*>(to + place_of(row, my_chunk())) = wanted.holds(first_position + row) ? decoded[pass] : uint4{};
   }
 }
 
-// `queries` is the tile that has this warp's rows.
-DEV void multiply_keys(float (&scores)[KEYS / 8][4], const u8* queries, const u8* keys) {
+// The grid is (tiles, KV_HEADS).
+KERNEL(THREADS) decode_segment(u8* segment, int segment_start, const Span* span, u8* pages, const int* page_table,
+                               int table_pitch) {
+  release_next();
+  await_previous();
+  const int position = segment_start + blockIdx.x * KEYS, head = blockIdx.y;
+  const Range wanted = {seen_from(*span, 0).first, span->start + span->count};
+  if (position + KEYS <= wanted.first || position >= wanted.end) return;
+  u8* const page = KvCache{pages, page_table, table_pitch}.page(span->slot, head, position);
+  decode_tile<Keys>(segment + segment_offset(head, position), page, position, wanted);
+  decode_tile<Values>(segment + segment_offset(head, position) + TILE_BYTES, page, position, wanted);
+}
+
+// Brings tiles into the two stages. Every thread calls each method.
+struct Stages {
+  static constexpr bool IN_BULK = BY_WARPGROUPS;  // the same cards have both
+  static constexpr int FETCHER = THREADS - 32;  // the thread that starts bulk copies
+  u8* memory;
+  Arrival* arrivals;
+
+  DEV Stages(u8* memory, Arrival* arrivals) : memory(memory), arrivals(arrivals) {
+    if constexpr (IN_BULK)
+      if (threadIdx.x == FETCHER) expect_arrivals(arrivals[0], 2), expect_arrivals(arrivals[1], 2);
+  }
+
+  DEV u8* keys(int step) const { return memory + step % 2 * STAGE_BYTES; }
+  DEV u8* values(int step) const { return keys(step) + TILE_BYTES; }
+
+  DEV void fetch(int step, const u8* key_tile, const u8* value_tile) const {
+    if constexpr (IN_BULK) {
+      if (threadIdx.x != FETCHER) return;
+      copy_in_bulk(values(step), value_tile, TILE_BYTES, arrivals[step % 2]);
+      copy_in_bulk(keys(step), key_tile, TILE_BYTES, arrivals[step % 2]);
+    } else {
+      UNROLL for (int done = 0; done < TILE_BYTES; done += 16 * THREADS) {
+        copy_async(values(step) + 16 * threadIdx.x + done, value_tile + 16 * threadIdx.x + done);
+        copy_async(keys(step) + 16 * threadIdx.x + done, key_tile + 16 * threadIdx.x + done);
+      }
+      commit_copies();
+    }
+  }
+
+  // Afterwards this step's stage is whole, and no thread still reads the other.
+  DEV void await(int step) const {
+    if constexpr (!IN_BULK) await_copies<0>();
+    __syncthreads();
+    if constexpr (IN_BULK) await_arrival(arrivals[step % 2], step / 2);
+  }
+};
+
+// A warp's queries. Shared memory's bandwidth is as scarce as the tensor cores, so registers hold what they can.
+struct Queries {
+  static constexpr int HELD_RUNS = RUNS < 2 ? RUNS : 2;
+  const u8* tile;              // that has this warp's rows
+  u32 held[4 * HELD_RUNS][4];  // for each step of 16 dimensions, as `mma` takes them
+
+  DEV void load_step(u32 (&a)[4], int k) const {
+    load_blocks(a, tile + k / 4 * RUN_BYTES + place_of(16 * warp_index() % KEYS + lane_index() % 16, k % 4 * 2 + lane_index() / 16));
+  }
+};
+
+// Adds the weighted values to `sums`, and scores the keys. Warpgroups only start to, and the caller finishes.
+template <int SQUARES>  // RUNS: only a template may discard the branch that does not fit
+DEV void multiply(float (&sums)[SQUARES][8][4], const u32 (&weights)[KEYS / 16][4], const u8* values,
+                  float (&scores)[KEYS / 8][4], const Queries& queries, const u8* keys) {
+  constexpr int HELD_RUNS = Queries::HELD_RUNS;
   if constexpr (BY_WARPGROUPS) {
-    warpgroup_start_from_shared<Swizzled, HEAD_DIM / 16>(scores, queries, keys);
-    warpgroup_finish(scores);
+    if constexpr (SQUARES == 4) warpgroup_start_wide(sums, weights, values);
+    else UNROLL for (int run = 0; run < RUNS; run++) warpgroup_start<true, true, Swizzled>(sums[run], weights, values + run * RUN_BYTES);
+    warpgroup_start<false, false, Swizzled>(scores, queries.held, keys);
+    if constexpr (HELD_RUNS < RUNS)
+      warpgroup_add_from_shared<Swizzled, 4 * (RUNS - HELD_RUNS)>(scores, queries.tile + HELD_RUNS * RUN_BYTES, keys + HELD_RUNS * RUN_BYTES);
   } else {
     const int lane = lane_index();
+    UNROLL for (int k = 0; k < KEYS / 16; k++)
+      UNROLL for (int n = 0; n < CHUNKS; n += 2) {
+        u32 b[4];
+        load_blocks_transposed(b, values + n / 8 * RUN_BYTES + 2048 * k + place_of(lane % 16, n % 8 + lane / 16));
+        mma(sums[n / 8][n % 8], weights[k], b[0], b[1]);
+        mma(sums[n / 8][n % 8 + 1], weights[k], b[2], b[3]);
+      }
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i / 4][i % 4] = 0.f;
-    UNROLL for (int k = 0; k < HEAD_DIM / 16; k++) {
-      u32 a[4], b[4];
-      load_blocks(a, queries + k / 4 * RUN_BYTES + place_of(16 * warp_index() % KEYS + lane % 16, k % 4 * 2 + lane / 16));
+    UNROLL for (int k = 0; k < 4 * RUNS; k++) {
+      u32 loaded[4], b[4];
+      if (k >= 4 * HELD_RUNS) queries.load_step(loaded, k);
+      const u32* const a = k < 4 * HELD_RUNS ? queries.held[k] : loaded;
       UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
         load_blocks(b, keys + k / 4 * RUN_BYTES + 1024 * n + place_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane / 8 % 2));
         mma(scores[n], a, b[0], b[1]);
@@ -59,75 +132,23 @@ DEV void multiply_keys(float (&scores)[KEYS / 8][4], const u8* queries, const u8
   }
 }
 
-DEV void multiply_values(float (&sums)[RUNS][8][4], const u32 (&weights)[KEYS / 16][4], const u8* values) {
-  if constexpr (BY_WARPGROUPS) {
-    UNROLL for (int run = 0; run < RUNS; run++) warpgroup_start<true, true, Swizzled>(sums[run], weights, values + run * RUN_BYTES);
-    UNROLL for (int run = 0; run < RUNS; run++) warpgroup_finish(sums[run]);
-  } else {
-    UNROLL for (int k = 0; k < KEYS / 16; k++)
-      UNROLL for (int n = 0; n < CHUNKS; n += 2) {
-        u32 b[4];
-        load_blocks_transposed(b, values + n / 8 * RUN_BYTES + 2048 * k + place_of(lane_index() % 16, n % 8 + lane_index() / 16));
-        mma(sums[n / 8][n % 8], weights[k], b[0], b[1]);
-        mma(sums[n / 8][n % 8 + 1], weights[k], b[2], b[3]);
-      }
+// Takes up the results of earlier segments, for the lane's rows from `my_row` on.
+DEV void resume(Softmax<RUNS>& softmax, const Assignment& work, int my_row, const float* sums, const float* weights) {
+  UNROLL for (int h = 0; h < 2; h++) {
+    const u64 index = work.result_index(my_row + 8 * h);
+    float summary[2];
+    load(summary, weights + 2 * index);
+    if (my_row + 8 * h >= work.end_row || summary[0] == -infinity()) continue;  // its sums may never have been written
+    softmax.largest[h] = summary[0], softmax.weight[h] = lane_index() % 4 ? 0.f : summary[1];
+    UNROLL for (int n = 0; n < CHUNKS; n++) {
+      float pair[2];
+      load(pair, sums + index * HEAD_DIM + 8 * n + lane_index() % 4 * 2);
+      softmax.sums[n / 8][n % 8][2 * h] = pair[0], softmax.sums[n / 8][n % 8][2 * h + 1] = pair[1];
+    }
   }
 }
 
-KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int splits, float* sums, float* weights,
-                          u8* pages, const int* page_table, int table_pitch) {
-  release_next();
-  await_previous();
-  const KvCache cache{pages, page_table, table_pitch};
-  const Assignment work(spans, width, splits, 16 * WARPS);
-  if (work.is_idle()) return work.report_idle(weights);
-  const int warp_row = work.first_row + 16 * warp_index(), my_row = warp_row + lane_index() / 4;
-  auto page_at = [&](int position) { return cache.page(work.span.slot, work.head, min(position, work.wanted.end - 1)); };
-  auto fetch = [&](u8* stage, u8* page, int position) {
-    if (position < work.wanted.end) {
-      fetch_tile<Keys>(stage, page, position, work.wanted);
-      fetch_tile<Values>(stage + TILE_BYTES, page, position, work.wanted);
-    }
-    commit_copies();
-  };
-  // One warpgroup decodes while the other multiplies, so that neither the tensor cores nor the others stand idle.
-  const bool fetches_last = !(Keys::Rows::PLAIN && Values::Rows::PLAIN) && WARPS == 8 && warp_index() < 4;
-
-  u8* const stages = shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0);
-  u8* const staged_queries = stages + 2 * STAGE_BYTES + 16 * warp_index() / KEYS * TILE_BYTES;
-  for (int pass = 0; pass < 2 * PASSES; pass++)
-    copy_async(staged_queries + place_of(16 * warp_index() % KEYS + my_row_in(pass), my_chunk()),
-               queries + work.head_index(warp_row + my_row_in(pass)) * HEAD_DIM + 8 * my_chunk());
-  fetch(stages, page_at(work.first_position), work.first_position);
-
-  Softmax<RUNS> softmax;
-  u8* next_page = page_at(work.first_position + work.stride);
-  UNROLL_BY(1) for (int position = work.first_position, stage = 0; position < work.wanted.end; position += work.stride, stage ^= 1) {
-    const u8* keys = stages + stage * STAGE_BYTES;
-    u8 *const spare = stages + (stage ^ 1) * STAGE_BYTES, *const page = next_page;
-    next_page = page_at(position + 2 * work.stride);
-    await_copies<0>();
-    if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
-    __syncthreads();  // this stage has arrived for all threads, and none still reads the spare one
-    if (!fetches_last) fetch(spare, page, position + work.stride);
-
-    float scores[KEYS / 8][4];
-    multiply_keys(scores, staged_queries, keys);
-    if (work.needs_mask(warp_row, warp_row + 15, position)) {
-      const Range seen[2] = {work.seen_by(my_row), work.seen_by(my_row + 8)};
-      UNROLL for (int n = 0; n < KEYS / 8; n++)
-        UNROLL for (int i = 0; i < 4; i++)
-          if (!seen[i / 2].holds(position + 8 * n + lane_index() % 4 * 2 + i % 2)) scores[n][i] = -infinity();
-    }
-
-    u32 tile_weights[KEYS / 16][4];
-    softmax.weigh(scores, tile_weights);
-    if (blockIdx.y % 4 == 0)  // for its neighbours too, which read the same pages at about the same time
-      for (int line = 128 * threadIdx.x; line < Values::END; line += 128 * THREADS) prefetch(next_page + line);
-    multiply_values(softmax.sums, tile_weights, keys + TILE_BYTES);
-    if (fetches_last) fetch(spare, page, position + work.stride);
-  }
-
+DEV void report(const Softmax<RUNS>& softmax, const Assignment& work, int my_row, float* sums, float* weights) {
   UNROLL for (int h = 0; h < 2; h++) {
     const float summary[2] = {softmax.largest[h], warp_sum<4>(softmax.weight[h])};
     if (my_row + 8 * h >= work.end_row) continue;
@@ -138,4 +159,70 @@ KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int
       store(sums + index * HEAD_DIM + 8 * n + lane_index() % 4 * 2, pair);
     }
   }
+}
+
+KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width, int splits, float* sums, float* weights,
+                          const u8* segment, int segment_start) {
+  release_next();
+  await_previous();
+  const Assignment work(spans, width, splits, 16 * WARPS, {segment_start, segment_start + SEGMENT_KEYS});
+  if (work.is_idle()) {
+    if (segment_start == 0) work.report_idle(weights);
+    return;
+  }
+  const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // so that the compiler knows that all lanes agree
+  const int warp_row = work.first_row + 16 * warp, my_row = warp_row + lane_index() / 4;
+
+  // A step scores one tile's keys and adds up the values of the tile before, so there is one more step than tiles.
+  // The first step's values have weights of 0, and the last step's scores are dropped.
+  const int tiles = ceil_div(work.wanted.end - work.first_position, work.stride);
+  auto position_of = [&](int tile) { return work.first_position + tile * work.stride; };
+  auto decoded = [&](int tile) { return segment + segment_offset(work.head, position_of(max(0, min(tile, tiles - 1)))); };
+  __shared__ Arrival arrivals[2];
+  const Stages stages(shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0), arrivals);
+  auto fetch = [&](int step) {
+    if (step <= tiles) stages.fetch(step, decoded(step), decoded(step - 1) + TILE_BYTES);
+  };
+
+  u8* const query_tile = stages.memory + 2 * STAGE_BYTES + 16 * warp / KEYS * TILE_BYTES;
+  for (int pass = 0; pass < 2 * PASSES; pass++)
+    copy_async(query_tile + place_of(16 * warp % KEYS + my_row_in(pass), my_chunk()),
+               all_queries + work.head_index(warp_row + my_row_in(pass)) * HEAD_DIM + 8 * my_chunk());
+  commit_copies();
+  fetch(0);
+  Softmax<RUNS> softmax;
+  if (segment_start > 0) resume(softmax, work, my_row, sums, weights);
+  await_copies<0>();
+  if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
+  __syncwarp();
+  Queries queries{query_tile};
+  UNROLL for (int k = 0; k < 4 * Queries::HELD_RUNS; k++) queries.load_step(queries.held[k], k);
+
+  float scores[KEYS / 8][4] = {};
+  u32 tile_weights[KEYS / 16][4] = {};
+  auto weigh = [&](int tile) {
+    const int position = position_of(tile);
+    if (work.needs_mask(warp_row, warp_row + 15, position)) {
+      const Range seen[2] = {work.seen_by(my_row), work.seen_by(my_row + 8)};
+      UNROLL for (int n = 0; n < KEYS / 8; n++)
+        UNROLL for (int i = 0; i < 4; i++)
+          if (!seen[i / 2].holds(position + 8 * n + lane_index() % 4 * 2 + i % 2)) scores[n][i] = -infinity();
+    }
+    softmax.weigh(scores, tile_weights);
+  };
+
+  // One warpgroup weighs while the other multiplies, so that the tensor cores always have work.
+  const bool weighs_first = BY_WARPGROUPS && warp >= 4;
+  UNROLL_BY(1) for (int step = 0; step <= tiles; step++) {
+    stages.await(step);
+    fetch(step + 1);
+    if (weighs_first && step > 0) weigh(step - 1);
+    multiply(softmax.sums, tile_weights, stages.values(step), scores, queries, stages.keys(step));
+    if constexpr (BY_WARPGROUPS) {
+      warpgroup_finish(scores);
+      UNROLL for (int run = 0; run < RUNS; run++) warpgroup_finish(softmax.sums[run]);
+    }
+    if (!weighs_first && step < tiles) weigh(step);
+  }
+  report(softmax, work, my_row, sums, weights);
 }

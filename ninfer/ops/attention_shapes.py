@@ -7,8 +7,11 @@ import attrs
 
 from ninfer.devices.card import Card
 from ninfer.ops.kv_codec import KvCodec
+from ninfer.ops.slots import PAGE_TOKENS
 
 MOST_STRIPS = 3  # of 16 rows, in a round's block: those of 8 tokens of the 27B
+# A long chunk decodes the cache in segments. Each costs a pass over the chunk's results, so they are large.
+SEGMENT_KEYS, _SEGMENT_BYTES = 1 << 15, 128 << 20
 _JOIN_BYTES = 35 << 10  # that a round's block needs at its end
 _RING_BYTES = 112 << 10  # enough in flight for the bandwidth, and little enough for the next matmul to start beside
 
@@ -26,14 +29,23 @@ class AttentionShape:
     def threads(self) -> int:
         return 32 * self.constants["WARPS"]
 
+    @property
+    def tile_keys(self) -> int:
+        return 8 * self.constants["WARPS"]
+
 
 @functools.cache
-def bulk_shape(card: Card, head_dim: int) -> AttentionShape:
+def bulk_shape(card: Card, head_dim: int, segment: int) -> AttentionShape:
     warp_bytes = (16 + 4 * 8) * 2 * head_dim  # its queries, and its keys and values in two stages
     warps = 8 if 8 * warp_bytes <= card.shared_bytes else 4
-    constants = {"WARPS": warps, "BY_WARPGROUPS": card.has_warpgroups}
+    constants = {"WARPS": warps, "BY_WARPGROUPS": card.has_warpgroups, "SEGMENT_KEYS": segment}
     to_align = 1024 if card.has_warpgroups else 0
     return AttentionShape("attention_bulk.cu", 16 * warps, constants, warps * warp_bytes + to_align)
+
+
+def segment_keys(heads: int, head_dim: int) -> int:
+    """How many positions of the cache a long chunk decodes at a time: whole pages."""
+    return min(SEGMENT_KEYS, _SEGMENT_BYTES // (4 * heads * head_dim) // PAGE_TOKENS * PAGE_TOKENS)
 
 
 @functools.cache

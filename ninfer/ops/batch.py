@@ -45,6 +45,7 @@ class Batch:
     spans: Tensor  # SPAN [sequences]
     width: int
     prefill: bool = False
+    end: int | None = None  # the position after its last token, if the host knows it
     inlay: Inlay | None = None
     before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
 

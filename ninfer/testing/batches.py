@@ -22,7 +22,7 @@ def make_batch(
     table = table or SlotTable.allocate(device, 1, 64, 64)
     tensor = device.scratch("spans", (len(spans),), SPAN)
     device.upload(tensor, np.array([(*span, 0)[:4] for span in spans], SPAN))
-    return Batch(device, table, tensor, width, prefill)
+    return Batch(device, table, tensor, width, prefill, end=max(span[1] + span[2] for span in spans))
 
 
 def make_matrix(device: Device, parts: Mapping[str, tuple[np.ndarray, WeightFormat]], gated: bool = False) -> Matrix:

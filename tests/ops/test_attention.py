@@ -8,6 +8,7 @@ import pytest
 from support.batches import make_batch, make_projection
 from support.devices import on_device, open_test_device, relative_error, require
 
+from ninfer.ops import attention_shapes
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import Attention, Norm, SequenceMemory, rotary_frequencies
 from ninfer.registry import Registry
@@ -115,12 +116,27 @@ def test_a_window_in_a_ring(device, causal):
         assert relative_error(case.run([(1, start, 8)], 8), case.expected(start, start + 8)) < 0.01
 
 
+@pytest.mark.parametrize(("window", "causal"), [(0, True), (70, True), (0, False)])
+def test_a_long_chunk_adds_up_the_segments_of_the_cache(device, window, causal, monkeypatch):
+    """The first and the last segment are hidden from some rows, or from all. Earlier results have left NaN."""
+    if not device.card:
+        pytest.skip("only the kernels for a GPU have segments")
+    monkeypatch.setattr(attention_shapes, "SEGMENT_KEYS", 128)
+    case = Case(device, heads=(2, 1), causal=causal)
+    case.window, case.attention = window, attrs.evolve(case.attention, window=window)  # a ring is too short for a chunk
+    case.run([(1, 0, 190)], 190, prefill=True, attend=False)
+    for name in ("attention sums", "attention weights", "dequantised weights"):
+        device.upload(device.scratch(name, (1 << 20,), np.float32), np.full(1 << 20, np.nan, np.float32))
+    assert relative_error(case.run([(1, 190, 80)], 80, prefill=True), case.expected(190, 270)) < 0.01
+
+
 @pytest.mark.parametrize(
     ("shape", "tolerance"), [({"window": 150}, 0.01), ({"codec": "int8", **QWEN}, 0.025)], ids=["window", "int8"]
 )
-def test_the_kernels_for_an_h100_in_the_emulator(shape, tolerance):
+def test_the_kernels_for_an_h100_in_the_emulator(shape, tolerance, monkeypatch):
     """With warpgroups, and with the shared memory for larger tiles."""
     require("emulator")
+    monkeypatch.setattr(attention_shapes, "SEGMENT_KEYS", 128)
     device = EmulatedDevice(attrs.evolve(EMULATED_CARD, capability=90, dependent_launch=True, shared_bytes=227 << 10))
     case = Case(device, **shape)
     for start, end in [(0, 70), (70, 150), (150, 170)]:
@@ -131,10 +147,11 @@ def test_the_kernels_for_an_h100_in_the_emulator(shape, tolerance):
 
 
 @pytest.mark.parametrize("codec", ["bf16", "int8", "k8v4"])
-def test_a_long_context_with_the_heads_of_the_27b(fast_kind, codec):
-    """Every split has several tiles, so the rings go round."""
+def test_a_long_context_with_the_heads_of_the_27b(fast_kind, codec, monkeypatch):
+    """Every split has several tiles, so the rings go round, and a long chunk has two segments."""
     if not fast_kind.startswith("cuda"):
         pytest.skip("this size needs a GPU")
+    monkeypatch.setattr(attention_shapes, "SEGMENT_KEYS", 11264)
     with contextlib.closing(open_test_device(fast_kind)) as device:
         case = Case(device, head_dim=256, heads=(6, 1), gated=True, codec=codec, context=12288)
         for start in range(0, 12000, 2000):

@@ -145,6 +145,29 @@ void await_copies() {
   emulated_await(PENDING);
 }
 
+// A copy lands only when a thread waits for its round, and then only if the round has all its copies.
+struct Arrival {
+  struct {
+    void* to;
+    const void* from;
+    int bytes;
+  } copies[4];
+  int expected, started, rounds;
+};
+
+inline void expect_arrivals(Arrival& arrival, int copies) { arrival = {{}, copies, 0, 0}; }
+
+inline void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival) {
+  arrival.copies[arrival.started++ % 4] = {to, from, bytes};
+  memset(to, 0xff, bytes);
+}
+
+inline void await_arrival(Arrival& arrival, int round) {
+  if (arrival.rounds % 2 != round % 2 || arrival.started != arrival.expected) return;
+  for (int i = 0; i < arrival.started; i++) memcpy(arrival.copies[i].to, arrival.copies[i].from, arrival.copies[i].bytes);
+  arrival.started = 0, arrival.rounds++;
+}
+
 inline void load_blocks(u32 (&blocks)[4], const void* row) {
   const Lanes<uint4> rows(*static_cast<const uint4*>(row));
   const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
@@ -211,12 +234,18 @@ void warpgroup_start(float (&sums)[N][4], const u32 (&a)[STEPS][4], const void* 
     }
 }
 
+template <int STEPS>
+void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], const void* b) {
+  for (int square = 0; square < 4; square++)
+    warpgroup_start<true, true, Swizzled>(sums[square], a, static_cast<const u8*>(b) + 8192 * square);
+}
+
 template <typename Layout, int STEPS, int N>
-void warpgroup_start_from_shared(float (&sums)[N][4], const void* a, const void* b) {
+void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const void* b) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   u32 pairs[STEPS][4];
   for (int i = 0; i < 4 * STEPS; i++) pairs[i / 4][i % 4] = pair_at<false, Layout>(a, i / 2 * 8 + threadIdx.x % 4 * 2, row + i % 2 * 8);
-  warpgroup_start<false, false, Layout>(sums, pairs, b);
+  warpgroup_start<true, false, Layout>(sums, pairs, b);
 }
 
 template <int N>
