@@ -17,7 +17,7 @@ run: $(VENV)/.has-$(or $(CUDA),ninfer)
 	$(VENV)/bin/ninfer $(MODEL) --prompt "$$PROMPT" $(FLAGS)
 
 test: $(VENV)/.has-test $(if $(CUDA),$(VENV)/.has-$(CUDA)) $(if $(NINFER_TEST_DATA),$(VENV)/.has-conformance)
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 $(FLAGS)
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(FLAGS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

@@ -1,6 +1,7 @@
 """Fixtures for the kernel's tests and the plugins'."""
 
 import json
+import math
 import os
 import signal
 from pathlib import Path
@@ -75,6 +76,12 @@ def kind(request):
 def fast_kind(request):
     """For tests that would take the emulator minutes. tests/engine/test_native.py has their like for "native"."""
     return require(request.param)
+
+
+@pytest.fixture
+def longest_reply(fast_kind, request):
+    """Of the golden cases to follow token by token. On the CPU, the few beyond it take as long as all the others."""
+    return 200 if fast_kind == "cpu" and not request.config.getoption("--exhaustive") else math.inf
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ def cases(golden):
 
 
 @pytest.mark.parametrize("chunk", [128, 384, 2048])
-def test_logits(fast_kind, chunk, cases, test_data, tiny_dense):
+def test_logits(fast_kind, chunk, cases, longest_reply, test_data, tiny_dense):
+    cases = [case for case in cases if len(case["output_ids"]) <= longest_reply]
     arrays = np.load(test_data / "models/golden/tiny-dense.npz")
     with open_runner(fast_kind, tiny_dense, max_context=2048, prefill_chunk=chunk) as runner:
         # A prompt within the smallest chunk is cut in the same way by all.

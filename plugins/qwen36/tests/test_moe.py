@@ -93,10 +93,11 @@ def moe_cases(test_data):
     return {case["name"]: case for case in cases if not case["name"].startswith(("image", "video"))}
 
 
-def test_the_trained_model_gives_its_goldens(fast_kind, test_data, moe_cases):
+def test_the_trained_model_gives_its_goldens(fast_kind, test_data, moe_cases, longest_reply):
+    cases = {name: case for name, case in moe_cases.items() if len(case["output_ids"]) <= longest_reply}
     arrays = np.load(test_data / "models/golden/tiny-moe.npz")
     with open_runner(fast_kind, test_data / "models/tiny-moe", max_context=2048) as runner:
-        for name, case in moe_cases.items():
+        for name, case in cases.items():
             logits = logits_along(runner, case["prompt_ids"], case["output_ids"], 512)
             assert logits.argmax(axis=1).tolist() == case["output_ids"], name
             expected = arrays[f"{name}.prompt_logits"], arrays[f"{name}.final_logits"]
