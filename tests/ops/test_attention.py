@@ -9,6 +9,7 @@ from support.batches import make_batch, make_projection
 from support.devices import on_device, open_test_device, relative_error, require
 
 from ninfer.ops import attention_shapes
+from ninfer.ops.bulk import DEQUANTISED
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import Attention, Norm, SequenceMemory, rotary_frequencies
 from ninfer.registry import Registry
@@ -125,7 +126,7 @@ def test_a_long_chunk_adds_up_the_segments_of_the_cache(device, window, causal, 
     case = Case(device, heads=(2, 1), causal=causal)
     case.window, case.attention = window, attrs.evolve(case.attention, window=window)  # a ring is too short for a chunk
     case.run([(1, 0, 190)], 190, prefill=True, attend=False)
-    for name in ("attention sums", "attention weights", "dequantised weights"):
+    for name in ("attention sums", "attention weights", DEQUANTISED):
         device.upload(device.scratch(name, (1 << 20,), np.float32), np.full(1 << 20, np.nan, np.float32))
     assert relative_error(case.run([(1, 190, 80)], 80, prefill=True), case.expected(190, 270)) < 0.01
 
