@@ -13,6 +13,9 @@ class ServerOptions:
     api_key: str | None = option(str, None, "key that clients must send (default: $NINFER_API_KEY)", metavar="KEY")
     model_id: str | None = option(str, None, "the model's public name (default: its own)", metavar="ID")
     cors: bool = option(bool, False, "let pages from any origin call the server")
+    allowed_host: tuple[str, ...] = option(
+        str, (), "a name by which clients may reach a loopback server that has no key", repeats=True, metavar="HOST"
+    )
     max_request_mib: int = option(int, 384, "largest request body", minimum=1)
     default_max_tokens: int | None = option(
         int, None, "output limit of a request that names none (default: the rest of the context)", minimum=1
