@@ -131,7 +131,7 @@ class _Routes:
         _send(response, {"object": "list", "data": [self._model], **paging})
 
     def on_get_model(self, request: Request, response: Response, model_id: str) -> None:
-        self._backend.require_model(Fields({"model": model_id}))
+        """Any name reaches the one model."""
         _send(response, self._model)
 
     def on_post_chat_completions(self, request: Request, response: Response) -> None:

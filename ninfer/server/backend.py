@@ -15,8 +15,8 @@ from ninfer.chat.prompter import Request
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
 from ninfer.errors import OptionError
-from ninfer.server.errors import ApiError, as_api_error
-from ninfer.server.fields import Fields, Json, describe
+from ninfer.server.errors import as_api_error
+from ninfer.server.fields import Fields, Json
 from ninfer.server.journal import Entry
 from ninfer.server.options import ServerOptions
 from ninfer.server.wishes import Wishes
@@ -48,11 +48,8 @@ class Backend:
         self._preparing = 0  # requests that are being tokenized, or whose grammar is being compiled
 
     def require_model(self, body: Fields, alias: re.Pattern[str] | None = None) -> None:
-        """The model is also known by the path or hub name that it was started with."""
-        name = body.get("model", str, default=self.model_id)
-        if name not in (self.model_id, self.service.plan.options.model) and not (alias and alias.match(name)):
-            message = f'the model {describe(name)} is not served here; ask for "{self.model_id}", or set --model-id'
-            raise ApiError(404, message, "model_not_found", "model")
+        """Any name reaches the one model."""
+        body.get("model", str)
 
     def count_tokens(self, conversation: Conversation, wishes: Wishes) -> int:
         may_be_slow = self._holding_a_place() if conversation.attachments else contextlib.nullcontext()

@@ -13,7 +13,19 @@ from unittest import mock
 import pytest
 from support.replies import ask
 from support.scripted import TEMPLATE, write_checkpoint
-from support.serving import CHAT, DIALECTS, MESSAGES, PATIENCE, RESPONSES, Client, asking, frames, serving, wait_until
+from support.serving import (
+    CHAT,
+    COMPLETIONS,
+    DIALECTS,
+    MESSAGES,
+    PATIENCE,
+    RESPONSES,
+    Client,
+    asking,
+    frames,
+    serving,
+    wait_until,
+)
 
 from ninfer.errors import DeviceError, OptionError
 from ninfer.server.journal import RecordFile
@@ -30,7 +42,14 @@ def test_both_sdks_read_the_model_list(scripted_model):
             assert [(model.id, model.max_model_len) for model in openai.models.list()] == [("my/model", 512)]
             assert [(model.id, model.max_input_tokens) for model in anthropic.models.list()] == [("my/model", 512)]
             assert openai.models.retrieve("my/model").id == "my/model"
-        assert served.get("/v1/models/scripted").error["code"] == "model_not_found"
+        assert served.get("/v1/models/gpt-4o").json["id"] == "my/model"
+
+
+@pytest.mark.parametrize("route", [*DIALECTS, COMPLETIONS, f"{RESPONSES}/input_tokens", f"{MESSAGES}/count_tokens"])
+def test_any_name_reaches_the_model(served, route):
+    dialect = next(each for each in (*DIALECTS, COMPLETIONS) if route.startswith(each))
+    for name in ("local-model", "", "openai/gpt-4o:latest", None):
+        assert served.post(route, asking(dialect, model=name)).status == 200
 
 
 def test_the_key_guards_all_but_health_and_preflight(scripted_model):
