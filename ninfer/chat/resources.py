@@ -1,21 +1,49 @@
-"""Reads the small text files that describe a chat: a checkpoint's, and the user's own."""
+"""Reads text files, a checkpoint's and the user's own. Only `decode_text` turns their bytes into text."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from ninfer.checkpoint import Checkpoint
-from ninfer.errors import CheckpointError, OptionError
+from ninfer.errors import CheckpointError, NinferError, OptionError
+
+
+def decode_text(data: bytes, name: str, fault: type[NinferError] = OptionError) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Other bytes raise `fault`, naming `name`."""
+    try:
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise fault(f"{name} is not UTF-8 or UTF-16 text, at line {line}; save it as UTF-8") from None
+
+
+def read_text_file(path: str, flag: str) -> str:
+    """The text of the file that `flag` names."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise OptionError(f"cannot read {path} ({flag}): {getattr(error, 'strerror', error)}") from None
+    return decode_text(data, f"{path} ({flag})")
+
+
+def text_resource(checkpoint: Checkpoint, name: str) -> str | None:
+    """The text of one of the checkpoint's files, or None if there is no such file."""
+    data = checkpoint.resource(name)
+    if data is None:
+        return None
+    text = decode_text(data, f"{name} of {checkpoint.location}", CheckpointError)
+    if "\0" in text:
+        raise damaged(checkpoint, name, "it holds zero bytes, as an interrupted download leaves them")
+    return text
 
 
 def json_resource(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     """A JSON object among the checkpoint's files; empty if there is no such file."""
-    data = checkpoint.resource(name)
-    if data is None:
+    text = text_resource(checkpoint, name)
+    if text is None:
         return {}
     try:
-        value = json.loads(data)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damaged(checkpoint, name, error) from None
     if not isinstance(value, dict):
@@ -25,25 +53,3 @@ def json_resource(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 def damaged(checkpoint: Checkpoint, name: str, cause: object) -> CheckpointError:
     return CheckpointError(f"{name} of {checkpoint.location} is damaged ({cause}); download it again")
-
-
-def read_text_file(path: str, flag: str) -> str:
-    """The file that `flag` names, in whichever Unicode encoding an editor or a shell saved it."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except (OSError, ValueError, RuntimeError) as error:
-        raise OptionError(f"cannot read {path} ({flag}): {getattr(error, 'strerror', error)}") from None
-    try:
-        return data.decode(_encoding(data)).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OptionError(f"{path} ({flag}) is not UTF-8 or UTF-16 text, at line {line}; save it as UTF-8") from None
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # JSON and Jinja start with an ASCII character, so without a mark its zero byte gives the byte order.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
