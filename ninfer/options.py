@@ -125,6 +125,9 @@ class CacheOptions:
         float, None, "RAM for the context cache; auto is 8192 and 8 states, or half of what is free (default: none)",
         minimum=0, maximum=1 << 30, choices=("auto",),
     )  # fmt: skip
+    gpu_checkpoints: int = option(
+        int, 0, "add room for this many checkpoints to the KV pool, as far as it fits", minimum=0, maximum=1 << 20
+    )
     auto_host_cache: bool = option(bool, False, "size that from the free RAM instead")
     host_cache_reserve_mib: int = option(int, 3072, "RAM that it leaves free", minimum=0, needs="auto_host_cache")
     host_cache_max_mib: int | None = option(int, None, "most RAM that it takes", minimum=1, needs="auto_host_cache")
@@ -208,6 +211,11 @@ class Options(CacheOptions):
         int, None, "tokens in the shared KV pool; auto takes what fits (default: max-context)",
         minimum=1, choices=("auto",),
     )  # fmt: skip
+    kv_cache_mib: float | None = option(
+        float, None, "the size of that pool, in place of --kv-capacity", minimum=0, maximum=1 << 30
+    )
+    memory_headroom_mib: int = option(int, 1024, "memory that auto leaves free, for a desktop's needs", minimum=0)
+    max_gpu_mib: int | None = option(int, None, "most GPU memory to take (default: what is free)", minimum=1)
     spec: str | None = option(str, None, "drafter for speculative decoding (default: none)", metavar="DRAFTER")
     draft_tokens: int | None = option(
         int, None, "drafts in a round (default: what suits the drafter)", minimum=1, maximum=15, needs="spec"
@@ -239,6 +247,8 @@ class Options(CacheOptions):
             raise OptionError(f"--prefill-chunk takes a multiple of 128, not {self.prefill_chunk}")
         if self.fit_context and isinstance(self.max_context, int) and self.fit_context > self.max_context:
             raise OptionError(f"--fit-context {self.fit_context} is above --max-context {self.max_context}; lower it")
+        if self.kv_cache_mib is not None and isinstance(self.kv_capacity, int):
+            raise OptionError("--kv-cache-mib conflicts with --kv-capacity; drop one of them")
 
     @property
     def chunk_tokens(self) -> int:
