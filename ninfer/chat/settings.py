@@ -10,9 +10,9 @@ from ninfer.options import option
 from ninfer.sampling import MAX_TOP_LOGPROBS, Sampling
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+MAX_LOGIT_BIAS = 100
 
 _OUTPUT_FORMATS = ("json_object", "json_schema", "grammar", "regex", "choice")
-_MAX_LOGIT_BIAS = 100
 
 
 def _logprobs(value: Any) -> int | None:
@@ -27,8 +27,8 @@ def _logit_bias(value: Any) -> Mapping[int, float]:
     for token_id, bias in value.items():
         if type(token_id) is not int or token_id < 0:
             raise OptionError(f"the keys of logit_bias are token ids, and {token_id!r} is not one")
-        if type(bias) not in (int, float) or not abs(bias) <= _MAX_LOGIT_BIAS:
-            raise OptionError(f"logit_bias takes numbers from -{_MAX_LOGIT_BIAS} to {_MAX_LOGIT_BIAS}, not {bias!r}")
+        if type(bias) not in (int, float) or not abs(bias) <= MAX_LOGIT_BIAS:
+            raise OptionError(f"logit_bias takes numbers from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}, not {bias!r}")
     return dict(value)
 
 
@@ -72,6 +72,9 @@ class Settings:
     min_p: float | None = option(float, None, "drop tokens below this share of the likeliest", minimum=0, maximum=1)
     presence_penalty: float | None = option(float, None, "taken from tokens already output", minimum=-2, maximum=2)
     frequency_penalty: float | None = option(float, None, "the same, for each time output", minimum=-2, maximum=2)
+    repetition_penalty: float | None = option(
+        float, None, "scales down the logits of tokens in the prompt or the output; 1 is off", minimum=0.01, maximum=100
+    )
     seed: int = option(int, 0, "the same seed gives the same reply", minimum=0, maximum=2**64 - 1)
     greedy: bool = option(bool, False, "temperature 0, whatever else is set")
     stop: tuple[str, ...] = option(str, (), "end when the answer holds this text", repeats=True)
@@ -137,8 +140,10 @@ class Settings:
         return True if self.thinking_budget is not None else None
 
     def sampling(self, preset: Sampling) -> Sampling:
-        """The preset, overridden field by field."""
-        names = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
+        """Overrides the preset field by field. Its penalties go with its temperature, so temperature 0 drops them."""
+        if self.greedy or (preset.temperature if self.temperature is None else self.temperature) == 0:
+            preset = attrs.evolve(preset, presence_penalty=0.0, frequency_penalty=0.0, repetition_penalty=1.0)
+        names = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed")
         changes = {name: value for name in names if (value := getattr(self, name)) is not None}
         if self.top_k:
             changes["top_k"] = None if self.top_k == -1 else self.top_k

@@ -12,7 +12,7 @@ from ninfer.ops.slots import SLOT, SlotTable
 _ROWS, _WIDTH, _CONTEXT, _ALTERNATIVES = 5008, 4, 32, 5
 _SETTINGS: list[dict[str, float]] = [
     {"temperature": 0},
-    {"temperature": 0, "biased": 1, "masked": 1},
+    {"temperature": 0, "biased": 1, "masked": 1, "repetition_penalty": 1.3},
     {"temperature": 1},
     {"temperature": 1, "top_k": 20, "top_p": 0.95},
     {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5},

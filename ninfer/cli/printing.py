@@ -97,7 +97,7 @@ def _describe_sampling(sampling: Sampling) -> str:
     return (
         f"temperature {sampling.temperature:g}, top-k {sampling.top_k or 'all'}, top-p {sampling.top_p:g}, "
         f"min-p {sampling.min_p:g}, presence {sampling.presence_penalty:g}, "
-        f"frequency {sampling.frequency_penalty:g}, seed {sampling.seed}"
+        f"frequency {sampling.frequency_penalty:g}, repetition {sampling.repetition_penalty:g}, seed {sampling.seed}"
     )
 
 

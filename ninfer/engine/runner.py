@@ -16,7 +16,7 @@ from ninfer.engine.resident import Resident
 from ninfer.engine.widths import best_width, widths_for
 from ninfer.errors import CheckpointError
 from ninfer.ops.batch import SHORT_PREFILL, SHORT_WIDTHS, Batch
-from ninfer.ops.slots import MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
+from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
 from ninfer.options import Options
 
 
@@ -89,6 +89,7 @@ class Runner:
         record["length"] = len(job.prompt) - 1
         for name in ("seed", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"):
             record[name] = getattr(sampling, name)
+        record["repetition_penalty"] = 0 if sampling.repetition_penalty == 1 else sampling.repetition_penalty
         record["top_k"] = min(sampling.top_k or 0, self.resident.token_limit)
         record["forced_acceptance"] = -1 if job.forced_acceptance is None else job.forced_acceptance
         record["top_logprobs"] = -1 if job.top_logprobs is None else job.top_logprobs
@@ -96,7 +97,12 @@ class Runner:
         record["biased"], record["masked"] = bool(sampling.logit_bias), job.constraint is not None
         device.upload(table.slots[slot], record)
         device.upload(table.history[slot][: len(tokens)], tokens)
-        device.zero(table.counts[slot])
+        if record["repetition_penalty"]:
+            counts = np.zeros(table.counts.shape[1], np.int32)
+            counts[tokens[: len(job.prompt)]] = IN_PROMPT
+            device.upload(table.counts[slot], counts)
+        else:
+            device.zero(table.counts[slot])
         if sampling.logit_bias:
             biases = np.zeros(table.biases.shape[1], np.float32)
             np.add.at(biases, *map(list, zip(*sampling.logit_bias, strict=True)))
@@ -125,7 +131,8 @@ class Runner:
     def replace_stop(self, slot: int, position: int, token: int, stop_token: int) -> None:
         """Overwrites the stop token at which a slot froze, and has the penalties forget it."""
         self._device.upload(self._table.history[slot][position : position + 1], np.array([token], np.int32))
-        self._device.upload(self._table.counts[slot][stop_token : stop_token + 1], np.zeros(1, np.int32))
+        below_the_flag = self._table.counts[slot][stop_token : stop_token + 1].view((3,), np.uint8)  # see IN_PROMPT
+        self._device.upload(below_the_flag, np.zeros(3, np.uint8))
 
     def fold(self, slot: int, consumed: int, pending: int) -> None:
         """Completes the fixed state of a slot that has ended, whose last round kept `pending` tokens."""

@@ -3,14 +3,15 @@
 constexpr int MAX_STOP_TOKENS = 32;
 constexpr int MAX_RANKED = 20;
 constexpr int PAGE_TOKENS = 64;
+constexpr int IN_PROMPT = 1 << 24;
 
 struct Slot {
   int known, filled, limit, frozen;
   int length, pending;
   u64 seed;
-  float temperature, top_p, min_p, presence_penalty, frequency_penalty, forced_acceptance;
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, forced_acceptance;
   int top_k, biased, masked, top_logprobs;
-  int stop_tokens[MAX_STOP_TOKENS];
+  int stop_tokens[MAX_STOP_TOKENS], padding;
 };
 
 // One sequence's part of a batch: `count` live tokens at positions from `start`. The rest of its row is padding,

@@ -11,7 +11,7 @@ from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import Batch
 from ninfer.ops.noise import gumbel_noise
 from ninfer.ops.projection import Projection
-from ninfer.ops.slots import MAX_STOP_TOKENS, SLOT
+from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, SLOT
 from ninfer.sampling import MAX_TOP_LOGPROBS
 
 HERE = Path(__file__).parent
@@ -104,7 +104,8 @@ def score(
     """Bars the tokens from `vocabulary` on, and applies bias, mask and penalties.
 
     `masks` is uint32 [tokens, vocabulary rows / 32], where a set bit allows a token. With `ids`, column i of the
-    logits is the token ids[i]. Penalties count the output so far and the drafts before each position.
+    logits is the token ids[i]. Penalties count the output so far and the drafts before each position,
+    and the repetition penalty also the tokens that `counts` flags as the prompt's.
     """
     device, table = batch.device, batch.table
     candidates = len(next(iter(logits.parts.values()))) if logits.parts else logits.tensor.shape[2]
@@ -113,7 +114,7 @@ def score(
     scores = Scores(batch, values, device.scratch("score summaries", (batch.tokens, chunks, 2), np.uint64), ids, shift)
     if device.native:
         device.call(
-            program(HERE / "scores.c", MAX_STOP_TOKENS=MAX_STOP_TOKENS, SLOT_BYTES=SLOT.itemsize),
+            program(HERE / "scores.c", MAX_STOP_TOKENS=MAX_STOP_TOKENS, SLOT_BYTES=SLOT.itemsize, IN_PROMPT=IN_PROMPT),
             "score",
             batch.tokens,
             *(logits.tensor, logits.pitch, candidates, ids, vocabulary, masks, batch.spans, batch.width, shift),
@@ -157,14 +158,20 @@ def _score(out: Scores, logits: Projection, candidates: int, vocabulary: int, ma
         settings, scores, allowed = table.slots.array[slot], raw[row], tokens < vocabulary
         if settings["biased"]:
             scores = scores + table.biases.array[slot, tokens]
-        if settings["temperature"] > 0 and (settings["presence_penalty"] or settings["frequency_penalty"]):
-            counts = table.counts.array[slot].astype(np.float32)
+        if settings["presence_penalty"] or settings["frequency_penalty"] or settings["repetition_penalty"]:
+            counts = table.counts.array[slot].copy()
             np.add.at(counts, table.history.array[slot, settings["length"] + 1 : min(position, settings["filled"])], 1)
-            penalties = counts * settings["frequency_penalty"] + (counts > 0) * settings["presence_penalty"]
-            scores = scores - penalties[tokens]
+            scores = _penalised(scores, counts[tokens], settings)
         if masks is not None and settings["masked"]:
             allowed &= np.unpackbits(masks.array[row].view(np.uint8), bitorder="little")[tokens] == 1
         out.values.array[row, :candidates] = np.where(allowed, scores, -np.inf)
+
+
+def _penalised(scores: np.ndarray, counts: np.ndarray, settings: np.void) -> np.ndarray:
+    if repetition := settings["repetition_penalty"]:
+        scores = np.where(counts == 0, scores, np.where(scores > 0, scores / repetition, scores * repetition))
+    outputs = (counts % IN_PROMPT).astype(np.float32)
+    return scores - (outputs * settings["frequency_penalty"] + (outputs > 0) * settings["presence_penalty"])
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:

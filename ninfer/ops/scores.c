@@ -4,8 +4,8 @@
 typedef struct {
   int32_t known, filled, limit, frozen, length, pending;
   uint64_t seed;
-  float temperature, top_p, min_p, presence_penalty, frequency_penalty, forced_acceptance;
-  int32_t top_k, biased, masked, top_logprobs, stop_tokens[MAX_STOP_TOKENS];
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, forced_acceptance;
+  int32_t top_k, biased, masked, top_logprobs, stop_tokens[MAX_STOP_TOKENS], padding;
 } Slot;
 _Static_assert(sizeof(Slot) == SLOT_BYTES, "Slot has drifted from SLOT");
 
@@ -43,11 +43,14 @@ KERNEL score(const Scoring* a, Count first, Count end) {
     memcpy(out, a->logits + row * a->logits_pitch, candidates * sizeof(float));
     if (slot.biased)
       for (Count i = 0; i < candidates; i++) out[i] += biases[ids ? ids[i] : i];
-    if (slot.temperature > 0 && (slot.presence_penalty || slot.frequency_penalty))
+    if (slot.presence_penalty || slot.frequency_penalty || slot.repetition_penalty)
       for (Count i = 0; i < candidates; i++) {
         const int32_t token = ids ? ids[i] : i;
         int32_t count = counts[token];
         for (Count draft = 0; draft < draft_count; draft++) count += drafts[draft] == token;
+        if (count && slot.repetition_penalty)
+          out[i] = out[i] > 0 ? out[i] / slot.repetition_penalty : out[i] * slot.repetition_penalty;
+        count &= IN_PROMPT - 1;
         if (count) out[i] -= count * slot.frequency_penalty + slot.presence_penalty;
       }
     const uint32_t* mask = a->masks && slot.masked ? a->masks + row * ((a->vocabulary_rows + 31) / 32) : NULL;

@@ -20,7 +20,7 @@ KERNEL(256) score(Logits logits, const int* ids, int vocabulary, const u32* mask
     tokens[i] = ids ? ids[candidate] : candidate;
   }
   if (slot.biased) UNROLL for (int i = 0; i < 8; i++) values[i] += biases[span.slot * VOCABULARY_ROWS + tokens[i]];
-  if (slot.temperature > 0.f && (slot.presence_penalty != 0.f || slot.frequency_penalty != 0.f)) {
+  if (slot.presence_penalty != 0.f || slot.frequency_penalty != 0.f || slot.repetition_penalty != 0.f) {
     int seen[8];
     UNROLL for (int i = 0; i < 8; i++) seen[i] = counts[span.slot * VOCABULARY_ROWS + tokens[i]];
     const int drafts_end = min(span.start + row % width + shift, slot.filled);
@@ -28,8 +28,12 @@ KERNEL(256) score(Logits logits, const int* ids, int vocabulary, const u32* mask
       const int draft = history[span.slot * max_context + position];
       UNROLL for (int i = 0; i < 8; i++) seen[i] += tokens[i] == draft;
     }
-    UNROLL for (int i = 0; i < 8; i++)
-      values[i] -= seen[i] * slot.frequency_penalty + (seen[i] ? slot.presence_penalty : 0.f);
+    const float repetition = slot.repetition_penalty;
+    UNROLL for (int i = 0; i < 8; i++) {
+      if (seen[i] && repetition != 0.f) values[i] = values[i] > 0.f ? values[i] / repetition : values[i] * repetition;
+      const int outputs = seen[i] & (IN_PROMPT - 1);
+      values[i] -= outputs * slot.frequency_penalty + (outputs ? slot.presence_penalty : 0.f);
+    }
   }
 
   const u32* mask = masks && slot.masked ? masks + row * ceil_div(VOCABULARY_ROWS, 32) : nullptr;

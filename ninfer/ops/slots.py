@@ -9,6 +9,7 @@ from ninfer.devices.tensor import Tensor
 MAX_STOP_TOKENS = 32
 PAGE_TOKENS = 64
 STATE = "sequence state"
+IN_PROMPT = 1 << 24  # the flag in `counts`, above the three bytes of the count itself
 
 # Positions count from the start of the prompt, and length < known <= filled <= limit.
 SLOT = np.dtype(
@@ -25,12 +26,14 @@ SLOT = np.dtype(
         ("min_p", "f4"),
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
+        ("repetition_penalty", "f4"),  # 0 is off
         ("forced_acceptance", "f4"),  # for benchmarks: keep drafts with this probability; negative is off
         ("top_k", "i4"),  # 0 keeps every token
         ("biased", "i4"),  # the slot's row of `biases` applies
         ("masked", "i4"),  # the slot's rows of the round's token masks apply
         ("top_logprobs", "i4"),  # negative: no log-probabilities are wanted
         ("stop_tokens", "i4", MAX_STOP_TOKENS),  # padded with -1
+        ("padding", "i4"),  # to a multiple of 8 bytes, as in C
     ]
 )
 
@@ -63,7 +66,7 @@ class SlotTable:
     slots: Tensor  # SLOT
     history: Tensor  # int32 [max context]: the sequence's tokens, then its drafts
     pages: Tensor  # int32 [max context / PAGE_TOKENS]: the KV page that holds each run of positions
-    counts: Tensor  # int32 [vocabulary]: how often each token has been output
+    counts: Tensor  # int32 [vocabulary]: how often each token was output; with a repetition penalty, | IN_PROMPT
     biases: Tensor  # float32 [vocabulary]
     shifts: RotaryShifts | None = None  # with --vision
 

@@ -14,7 +14,9 @@ from ninfer.sampling import Sampling
 
 CONTEXT = 192
 CROWD = {"max_concurrency": 8, "max_pending_requests": 32}
-SAMPLED = Sampling(temperature=0.9, top_k=20, top_p=0.9, presence_penalty=1.5, frequency_penalty=0.3, seed=7)
+SAMPLED = Sampling(
+    temperature=0.9, top_k=20, top_p=0.9, presence_penalty=1.5, frequency_penalty=0.3, repetition_penalty=1.2, seed=7
+)
 
 
 def make_jobs(vocabulary, context):

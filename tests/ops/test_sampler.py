@@ -7,7 +7,7 @@ from support.devices import on_device
 
 from ninfer.ops import sampler
 from ninfer.ops.noise import gumbel_noise
-from ninfer.ops.slots import SLOT, SlotTable
+from ninfer.ops.slots import IN_PROMPT, SLOT, SlotTable
 
 SETTINGS = [
     {"temperature": 0},
@@ -91,7 +91,7 @@ def test_that_check_fails_if_positions_share_their_noise(device, monkeypatch):
 
 def test_bias_mask_and_penalties(device):
     penalties = {"presence_penalty": 1.5, "frequency_penalty": 0.25, "length": 4, "filled": 7}
-    settings = [{"temperature": 1, "biased": 1, "masked": 1, **penalties}, {"temperature": 0, **penalties}]
+    settings = [{"temperature": 1, "biased": 1, "masked": 1, **penalties}, {"temperature": 0, "length": 4}]
     table, rng = make_table(device, settings, 300), np.random.default_rng(0)
     counts, biases = rng.integers(0, 3, (2, 300), np.int32), rng.normal(size=(2, 300)).astype(np.float32)
     history = np.tile(np.array([1, 2, 3, 4, 5, 77, 77, 9] * 4, np.int32), (2, 1))  # the anchor 5, then two drafts
@@ -106,7 +106,30 @@ def test_bias_mask_and_penalties(device):
         seen = counts[0] + index * (np.arange(300) == 77)
         expected = logits[0, index] + biases[0] - 0.25 * seen - 1.5 * (seen > 0)
         np.testing.assert_allclose(scores[index], np.where(allowed[index, :300], expected, -np.inf), atol=1e-5)
-    np.testing.assert_array_equal(scores[3:], logits[1])  # greedy, and neither biased nor masked
+    np.testing.assert_array_equal(scores[3:], logits[1])  # neither biased, masked nor penalised
+
+
+@pytest.mark.parametrize("shortlist", [False, True])
+def test_the_repetition_penalty_covers_prompt_output_and_drafts_at_any_temperature(device, shortlist):
+    cases = [(0, 1.3, 0, 0), (1, 0.5, 0, 0), (0, 2.0, 1.5, 0.25), (0, 0, 0.5, 0.125)]
+    names = "temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"
+    table = make_table(device, [dict(zip(names, case, strict=True), length=4, filled=7) for case in cases], 300)
+    rng = np.random.default_rng(0)
+    prompt, output, drafts = rng.integers(100, size=60).tolist(), rng.integers(50, 150, size=80).tolist(), [200, 60]
+    counts = np.bincount(output, minlength=300) + IN_PROMPT * np.isin(np.arange(300), prompt)
+    device.upload(table.counts, np.tile(counts.astype(np.int32), (4, 1)))
+    device.upload(table.history, np.tile(np.array([1, 2, 3, 4, 5, *drafts, 250] * 4, np.int32), (4, 1)))
+    ids = np.arange(0, 300, 2 if shortlist else 1, dtype=np.int32)
+    logits = rng.normal(0, 3, (4, 3, len(ids))).astype(np.float32)
+
+    scores = scores_of(device, table, logits, 300, start=4, ids=on_device(device, ids) if shortlist else None)
+    values = device.download(scores.values).reshape(4, 3, -1)
+    for (slot, index, column), logit in np.ndenumerate(logits.astype(np.float64)):
+        (_, repetition, presence, frequency), token, made = cases[slot], ids[column], output + drafts[:index]
+        if repetition and token in prompt + made:
+            logit = logit / repetition if logit > 0 else logit * repetition
+        expected = logit - frequency * made.count(token) - presence * (token in made)
+        assert abs(values[slot, index, column] - expected) < 1e-5, (slot, index, token)
 
 
 def test_a_shortlist_samples_as_the_whole_vocabulary_would(device):
