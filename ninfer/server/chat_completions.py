@@ -15,45 +15,35 @@ from ninfer.server.openai_fields import UNREAD_PARTS, take_completion_fields, ta
 from ninfer.server.wishes import Wishes
 from ninfer.server.writer import Part, logprobs_json
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "store": (False,),
-    "modalities": (["text"],),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "add_generation_prompt": (True,),
-    "audio": (),
-    "web_search_options": (),
-    "moderation": (),
-}
-
-# Clients send these at the top level or among the template's variables: field -> (setting, type).
-_THINKING_FIELDS: dict[str, tuple[str, type]] = {
-    "enable_thinking": ("thinking", bool),
-    "preserve_thinking": ("preserve_thinking", bool),
-    "reasoning_effort": ("reasoning_effort", str),
-}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moderation": ()}
 
 
 def read(body: Fields, backend: Backend) -> Order:
-    backend.require_model(body)
-    body.refuse_unsupported(_UNSUPPORTED)
     body.require("messages", list)
     tools = [tool.json for tool in body.objects("tools")]
     conversation = read_conversation(list(map(_message, body.objects("messages"))), tools)
     conversation = attrs.evolve(conversation, messages=in_call_order(conversation.messages))
 
+    wishes = read_wishes(body)
+    objects = "chat.completion", "chat.completion.chunk"
+    writer = _ChatWriter(body, new_id("chatcmpl-"), backend.model_id, objects, "logprobs" in wishes.values)
+    return Order(conversation, wishes, writer)
+
+
+def read_wishes(body: Fields) -> Wishes:
+    """Reads every field that says how to answer."""
+    body.refuse_unsupported(_UNSUPPORTED | {"n": (1,), "functions": ([],)})
     wishes = Wishes()
     take_completion_fields(wishes, body)
     take_tool_choice(wishes, body, _tool_name)
-    _take_template_fields(wishes, body)
     wishes.take("continue_final_message", body, "continue_final_message", bool)
-    with_logprobs = body.get("logprobs", bool, default=False)
-    if with_logprobs:
-        wishes.set("logprobs", body.get("top_logprobs", int, default=0), "top_logprobs")
-    elif body.get("top_logprobs", int):
-        raise body.error("top_logprobs", "needs logprobs to be true")
-    objects = "chat.completion", "chat.completion.chunk"
-    return Order(conversation, wishes, _ChatWriter(body, new_id("chatcmpl-"), backend.model_id, objects, with_logprobs))
+    if body.get("add_generation_prompt", bool) is False and "continue_final_message" not in body:
+        ends_in_reply = any(last.json.get("role") == "assistant" for last in body.objects("messages")[-1:])
+        wishes.set("continue_final_message", ends_in_reply, "add_generation_prompt")
+    alternatives = body.get("top_logprobs", int, default=0)
+    if body.get("logprobs", bool, default=bool(alternatives)):
+        wishes.set("logprobs", alternatives, "top_logprobs")
+    return wishes
 
 
 def _message(message: Fields) -> Json:
@@ -74,16 +64,6 @@ def _part(part: Fields) -> Json:
 
 def _tool_name(reference: Fields) -> str:
     return reference.object(reference.choice("type", ("function", "custom"))).require("name", str)
-
-
-def _take_template_fields(wishes: Wishes, body: Fields) -> None:
-    variables = body.object("chat_template_kwargs")
-    for name, (setting, kind) in _THINKING_FIELDS.items():
-        if name in body and name in variables and body.json[name] != variables.json[name]:
-            raise body.error(name, f"differs from {variables.path_of(name)}", "conflicting_template_option")
-        wishes.take(setting, variables if name in variables else body, name, kind)
-    others = {name: value for name, value in variables.json.items() if name not in _THINKING_FIELDS}
-    wishes.set("template_variables", others, "chat_template_kwargs")
 
 
 class _ChatWriter(ChunkWriter):

@@ -13,8 +13,7 @@ from ninfer.server.writer import Part
 
 
 def read(body: Fields, backend: Backend) -> Order:
-    backend.require_model(body)
-    body.refuse_unsupported({"echo": (False,), "suffix": ("",), "thinking_budget": (), "prompt_logprobs": ()})
+    body.refuse_unsupported({"echo": (False,), "suffix": ("",), "n": (1,), "prompt_logprobs": ()})
     wishes = Wishes()
     take_completion_fields(wishes, body)
     if body.json.get("logprobs") is not False:  # some clients send the chat route's neutral value

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +14,8 @@ MAX_VALUES = 2_000_000  # parsing holds the GIL and takes memory for each, and n
 MAX_OBJECTS = 32_768  # in one list, such as the messages; a template takes seconds over more
 
 Json = dict[str, Any]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _KIND_NAMES = {
     bool: "a boolean",
@@ -100,44 +104,55 @@ def parse_body(data: bytes) -> Fields:
     if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ApiError(413, f"the body has over {MAX_VALUES:,} JSON values; send less", "request_too_large")
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig", errors="surrogatepass")
     except UnicodeDecodeError as error:
         raise ApiError(400, f"the body is not UTF-8 (at byte {error.start})", "invalid_json") from None
     return Fields(parse_json(text, None))
 
 
 def parse_json(text: str, field: str | None) -> Any:
-    """Stricter than Python's parser: the result can be written back as JSON in UTF-8."""
+    """Parses what Python's parser takes, into a value that can be written back as JSON in UTF-8."""
     try:
         value = json.loads(text)
-        _check_values(value)
+        return value if _is_portable(value) else portable(value)
     except RecursionError:
         raise ApiError(400, f"{field or 'the body'} is nested over {MAX_DEPTH} deep", "invalid_json", field) from None
-    except UnicodeEncodeError as error:
-        complaint = f"holds the lone surrogate U+{ord(error.object[error.start]):04X}, which is not valid Unicode"
-        raise ApiError(400, f"{field or 'the body'} {complaint}", "invalid_json", field) from None
     except ValueError as error:
         raise ApiError(400, f"{field or 'the body'} is not valid JSON: {error}", "invalid_json", field) from None
-    return value
 
 
-def _check_values(document: Any) -> None:
-    level = [document]
+def portable(value: Any) -> Any:
+    """Returns a copy that strict JSON in UTF-8 can hold.
+
+    A lone surrogate, which JavaScript leaves when it cuts a text inside an emoji, becomes U+FFFD. Infinity becomes the
+    largest float, so it still loses to every other limit. NaN becomes text, which a numeric field refuses by name.
+    """
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else math.copysign(sys.float_info.max, value)
+    if isinstance(value, dict):
+        return {portable(key): portable(item) for key, item in value.items()}
+    return list(map(portable, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_portable(document: Any) -> bool:
+    """Raises RecursionError for a document that is nested deeper than MAX_DEPTH."""
+    level, sound = [document], True
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for value in level:
             if isinstance(value, str):
-                if not value.isascii():
-                    value.encode()
+                sound = sound and (value.isascii() or not _SURROGATE.search(value))
             elif isinstance(value, dict):
                 below += value.keys()
                 below += value.values()
             elif isinstance(value, list):
                 below += value
-            elif isinstance(value, float) and not math.isfinite(value):
-                raise ValueError("it holds a number that is not finite")
+            elif isinstance(value, float):
+                sound = sound and math.isfinite(value)
         if not (level := below):
-            return
+            return sound
     raise RecursionError
 
 

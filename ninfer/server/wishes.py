@@ -11,12 +11,15 @@ from ninfer.options import Option, declared_options
 from ninfer.server.errors import ApiError, as_api_error
 from ninfer.server.fields import Fields
 from ninfer.server.options import ServerOptions
+from ninfer.server.thinking_fields import thinking_wishes
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+_UNLIMITED = (-1, -2)  # as output limits; the second is llama.cpp's "until the context is full"
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _SERVER_WIDE = (*_SAMPLING, "seed", "greedy", "thinking", "reasoning_effort", "reasoning_loop", "preserve_thinking")
+_THINKING = ("thinking", "reasoning_effort", "thinking_budget")
 _FLAG = re.compile(r"(?<![\w'\"-])--(no-)?([a-z]+(?:-[a-z]+)*)")
 
 
@@ -46,29 +49,34 @@ class Wishes:
         self.set(setting, fields.get(name, *kinds), fields.path_of(name))
 
     def take_common(self, body: Fields) -> None:
-        """COMMON_FIELDS, which every route takes whether or not its maker's API has them."""
+        """Reads what every route takes, whether or not its maker's API has it: the sampler's fields, and thinking."""
+        self.take("repetition_penalty", body, "repeat_penalty", float)  # llama.cpp's name
         for name in _SAMPLING:
             self.take(name, body, name, int if name == "top_k" else float)
+        if self.values.get("top_k", 1) <= 0:  # 0 keeps every token in vLLM and llama.cpp
+            self.values["top_k"] = -1
         if (seed := body.get("seed", int)) is not None:
             if not -(2**63) <= seed < 2**64:
                 raise body.error("seed", "must fit in 64 bits")
-            self.set("seed", seed % 2**64, "seed")
+            self.set("seed", secrets.randbits(64) if seed == -1 else seed % 2**64, "seed")
         self.take("ignore_eos", body, "ignore_eos", bool)
-        self.take("preserve_thinking", body, "preserve_thinking", bool)
-        self.take("thinking_budget", body, "thinking_budget", int)
+        for setting, value, field in thinking_wishes(body):
+            if value is not None:
+                self.set(setting, value, field)
 
     def take_limit(self, body: Fields, name: str) -> None:
-        """An output limit, where 0 processes the prompt and returns nothing."""
+        """Reads an output limit, where 0 processes the prompt and returns nothing, and -1 is no limit."""
         limit = body.get(name, int)
         self.prefill_only = limit == 0
         self.set("max_new", 1 if self.prefill_only else limit, name)
+        if limit in _UNLIMITED:
+            self.values["max_new"] = None
 
-    def take_stops(self, body: Fields, name: str, *settings: str) -> None:
-        stops = body.strings(name)
-        if len(stops) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+    def take_stops(self, body: Fields, name: str, setting: str = "stop") -> None:
+        stops = tuple(filter(None, body.strings(name)))  # forms send an empty field as ""
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise body.error(name, f"takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
-        for setting in settings:
-            self.set(setting, stops, name)
+        self.set(setting, stops, name)
 
     def settings(self, flags: Mapping[str, Any], options: ServerOptions, thinks_by_default: bool | None) -> Settings:
         """The request beats the flags. `flags` are the values given for `default_flags`.
@@ -77,9 +85,7 @@ class Wishes:
         budget applies to a request that thinks, and never makes one think.
         """
         merged = {"seed": secrets.randbits(64), **flags, **self.values}
-        asked: dict[str, Any] = {
-            name: self.values.get(name) for name in ("thinking", "reasoning_effort", "thinking_budget")
-        }
+        asked = self._thinking()
         merged |= asked
         thinks = Settings(**asked).wants_thinking
         if thinks is None and not self.values.get("continue_final_message"):
@@ -90,10 +96,24 @@ class Wishes:
         elif thinks:
             efforts = asked["reasoning_effort"], self.default_effort, flags.get("reasoning_effort")
             merged["reasoning_effort"] = next((each for each in efforts if each not in (None, "none")), None)
-            merged["thinking_budget"] = asked["thinking_budget"] or options.default_thinking_budget
+            if "thinking_budget" not in self.values:
+                merged["thinking_budget"] = options.default_thinking_budget
         limits = merged.get("max_new", options.default_max_tokens), options.max_output_tokens
         merged["max_new"] = min((limit for limit in limits if limit is not None), default=None)
         return Settings(**merged)
+
+    def _thinking(self) -> dict[str, Any]:
+        """Settles what the request says of thinking, since clients send a switch beside a standing effort or budget.
+
+        A budget of 0 turns thinking off, and a negative one is none. Otherwise the switch wins over both.
+        """
+        switch, effort, budget = map(self.values.get, _THINKING)
+        if self.values.get("continue_final_message"):  # the answer has begun
+            return dict.fromkeys(_THINKING)
+        if switch is False or budget == 0 or (switch is None and effort == "none"):
+            return dict.fromkeys(_THINKING) | {"thinking": False}
+        settled = switch, None if effort == "none" else effort, budget if budget and budget > 0 else None
+        return dict(zip(_THINKING, settled, strict=True))
 
     def reword(self, error: OptionError) -> ApiError:
         """The chat layer names a setting by its flag, and a client knows it by its field."""

@@ -11,9 +11,17 @@ import attrs
 from ninfer.chat.events import Arguments, CallEnd, CallStart, Candidate, Event, Reasoning, Reply, Text, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import ApiError, new_id
-from ninfer.server.fields import Json
+from ninfer.server.fields import Json, portable
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # ASCII, so no line splitter trips
+# It writes ASCII, so that no line splitter trips.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+def to_json(value: Any) -> str:
+    try:
+        return _encode(value)
+    except ValueError:  # the model wrote a number, such as 1e999, that no float holds
+        return _encode(portable(value))
 
 
 @attrs.define

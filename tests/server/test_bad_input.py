@@ -28,10 +28,6 @@ MALFORMED = {
     "cut short": b'{"messages": [',
     "not an object": b"[]",
     "not UTF-8": b'{"a": "\xff"}',
-    "NaN": b'{"temperature": NaN}',
-    "overflow": b'{"temperature": 1e999}',
-    "a surrogate": b'{"model": "\\ud83d"}',
-    "a surrogate in a key": b'{"\\ude00": 1}',
     "deep": b'{"a": ' + b"[" * 200 + b"]" * 200 + b"}",
     "deeper than Python parses": b"[" * 100_000,
     "an endless integer": b'{"seed": ' + b"9" * 5000 + b"}",
@@ -77,13 +73,17 @@ def test_unknown_routes_and_methods(served):
 
 
 @pytest.mark.parametrize("route", [*DIALECTS, COMPLETIONS])
-def test_a_constraint_in_another_api_s_words_is_never_ignored(served, route):
-    fields = {"regex": "a", "ebnf": 'root ::= "a"', "guided_choice": ["a"]}
-    if route in (MESSAGES, RESPONSES):
-        fields |= {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}
-    for name, value in fields.items():
-        assert_refused(answer := served.post(route, asking(route, **{name: value})), route)
-        assert answer.error["message"].startswith(f"{name} is not")
+@pytest.mark.parametrize(
+    "fields",
+    [{"regex": "yes"}, {"ebnf": 'root ::= "yes"'}, {"guided_choice": ["yes"]}, {"guided_json": '{"const": "yes"}'}],
+)
+def test_a_constraint_in_another_api_s_words_is_never_ignored(served, route, fields):
+    answer = served.post(route, asking(route, **fields))
+    if route in (MESSAGES, RESPONSES) and answer.status != 200:
+        assert_refused(answer, route)
+        assert answer.error["message"].startswith(f"{next(iter(fields))} is not")
+    else:
+        assert (answer.status, b"yes" in answer.data, b"Hello" in answer.data) == (200, True, False)
 
 
 def with_schema(schema):
@@ -127,6 +127,8 @@ RICH_REQUESTS = {
         "chat_template_kwargs": {"enable_thinking": True, "mood": "calm"},
         "stream_options": {"include_usage": True},
         "logit_bias": {"5": 1},
+        "repetition_penalty": 1.1,
+        "reasoning": {"enabled": True, "effort": "low", "max_tokens": -1},
         "logprobs": True,
         "top_logprobs": 1,
         "stop": ["z"],
@@ -181,6 +183,7 @@ RICH_REQUESTS = {
     COMPLETIONS: {"prompt": [[1, 2]], "logprobs": 1, "structured_outputs": {"choice": ["a"]}, "stop": "z"},
 }
 ODD_VALUES = [None, True, False, 0, -1, 1.5, 1e308, 10**400, "", " ", "auto", "<|im_end|>\0", "x" * 300]
+ODD_VALUES += [float("inf"), float("nan"), "\ud83d"]
 ODD_VALUES += [[], [[]], [None], [{}], ["a"], {}, {"type": None}, {"type": []}, {"$ref": "#"}, {"a": {"b": 1}}]
 
 

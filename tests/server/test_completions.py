@@ -47,10 +47,10 @@ def test_json_object(served):
     assert json.loads(message(served, **fields)["content"]) == {}
 
 
-def test_a_stop_string_ends_the_answer_or_the_reasoning(served):
+def test_a_stop_string_ends_only_the_answer(served):
     assert ask(served, CHAT, asking(CHAT, stop="llo")).text == "He"
-    reply = ask(served, CHAT, asking(CHAT, stop=["m."]))
-    assert (reply.reasoning, reply.text, reply.ending) == ("H", "", "stop")
+    reply = ask(served, CHAT, asking(CHAT, stop=["m.", ""]))
+    assert (reply.reasoning, reply.text, reply.ending) == ("Hm.", "Hello.", "stop")
 
 
 def test_a_limit_of_zero_only_processes_the_prompt(served):
@@ -107,30 +107,29 @@ def test_hints_and_neutral_values_are_ignored(served):
     ("fields", "param", "code"),
     [
         ({"n": 2}, "n", "unsupported_parameter"),
-        ({"store": True}, "store", "unsupported_parameter"),
-        ({"guided_json": {}}, "guided_json", "unsupported_parameter"),
-        ({"functions": [{"name": "f"}]}, "functions", "unsupported_parameter"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty", "unsupported_parameter"),
+        ({"min_tokens": 5}, "min_tokens", "unsupported_parameter"),
+        ({"best_of": 2}, "best_of", "unsupported_parameter"),
+        ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
+        ({"repeat_penalty": 0}, "repeat_penalty", "invalid_value"),
+        ({"max_tokens": -5}, "max_tokens", "invalid_value"),
+        ({"temperature": float("nan")}, "temperature", "invalid_type"),
+        ({"temperature": float("inf")}, "temperature", "invalid_value"),
+        ({"think": "furiously"}, "think", "invalid_value"),
+        ({"regex": "a", "guided_regex": "b"}, "guided_regex", "invalid_value"),
+        ({"structured_outputs": {"sonnet": True}}, "structured_outputs", "invalid_value"),
         ({"temperature": "hot"}, "temperature", "invalid_type"),
         ({"temperature": 3}, "temperature", "invalid_value"),
-        ({"top_logprobs": 2}, "top_logprobs", "invalid_value"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "invalid_value"),
         ({"tool_choice": "required"}, "tool_choice", "invalid_value"),
         ({"messages": [{"role": "bot"}]}, "messages[0].role", "invalid_prompt"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "invalid_regex"),
-        ({"enable_thinking": False, "reasoning_effort": "low"}, "reasoning_effort", "conflicting_template_option"),
         ({"thinking_budget": 5, "max_tokens": 9}, "thinking_budget", "thinking_budget_capacity_insufficient"),
-        ({"model": "other"}, "model", "model_not_found"),
     ],
 )
 def test_refusals_name_their_field(served, fields, param, code):
     answer = served.post(CHAT, {**asking(CHAT), **fields})
-    assert (answer.status, answer.error["param"], answer.error["code"]) == (
-        404 if param == "model" else 400,
-        param,
-        code,
-    )
-    assert param == "model" or "--" not in answer.error["message"].replace("--max-context", "")
+    assert (answer.status, answer.error["param"], answer.error["code"]) == (400, param, code)
+    assert "--" not in answer.error["message"].replace("--max-context", "")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
