@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -23,6 +23,8 @@ from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
 from ninfer.ops.sampler import score
 from ninfer.ops.slots import SPAN
 
+HiddenReader = Callable[[Batch, Tensor], None]
+
 _NORMS_A_LAYER = 2  # with another number, a chunk's parts are only less even
 
 
@@ -34,8 +36,10 @@ def _forward(resident: Resident, batch: Batch) -> Features:
     return Features(resident.model.forward(batch, taps), tapped)
 
 
-def _consume(resident: Resident, batch: Batch) -> Features:
+def _consume(resident: Resident, batch: Batch, read_hidden: HiddenReader | None = None) -> Features:
     features = _forward(resident, batch)
+    if read_hidden:
+        read_hidden(batch, features.hidden)
     for drafter in resident.drafters:
         drafter.observe(batch, features)
     return features
@@ -56,18 +60,20 @@ def prefill(
     scored: int = 0,
     media: Sequence[Media] = (),
     interludes: Sequence[Work] = (),
+    read_hidden: HiddenReader | None = None,
 ) -> None:
     """Consumes `count` tokens of a slot's history. A prompt needs no logits: the first round takes its last token.
 
     For the last `scored` of them, the loss of the token that follows each goes into `resident.losses`.
     `media` are those of the whole prompt. `interludes` may run rounds of other slots, and cut the pass into even parts.
+    `read_hidden` gets the model's final hidden states, before a drafter overwrites them.
     """
     batch = chunk_of(resident, slot, start, count)
     if interludes:
         batch = attrs.evolve(batch, before_norm=_spread(interludes, _NORMS_A_LAYER * resident.layers))
     if resident.media and media:
         batch = attrs.evolve(batch, inlay=resident.media.inlay(batch, slot, start, media))
-    features = _consume(resident, batch)
+    features = _consume(resident, batch, read_hidden)
     if scored:
         assert resident.losses
         end = start + count
