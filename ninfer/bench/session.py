@@ -60,8 +60,8 @@ def plan_for(options: Options, workloads: Sequence[Workload], registry: Registry
         pool = PAGE_TOKENS * max(sum(pages_for(length) + 1 for length in each.lengths) for each in needs)
         longest = max(max(each.lengths) for each in needs)
         options = attrs.evolve(options, max_context=longest, kv_capacity=options.kv_capacity or pool)
-        if not (options.no_prefix_reuse or options.device_state_slots):  # for the prompts that repeats resume
-            options = attrs.evolve(options, device_state_slots=2 * slots)
+        if not (options.no_prefix_reuse or options.gpu_checkpoints):  # for the prompts that repeats resume
+            options = attrs.evolve(options, gpu_checkpoints=2 * slots)
     plan = resolve(options, find_card(options), registry)
     if isinstance(plan.checkpoint, Preset) and not options.random_weights:
         raise plan.checkpoint.has_no_weights()
