@@ -56,18 +56,23 @@ class MarkupParser:
 
     def text(self, text: str) -> list[Piece]:
         """The next ordinary text, in whole characters."""
-        if self._after_marker:
-            dropped = min(self._framing, len(text) - len(text.lstrip("\n")))
-            text, self._framing = text[dropped:], self._framing - dropped
-        if not text:
+        if not (text := self.without_framing(text)):
             return []
-        self._after_marker = self.may_start_thinking = False
         if not self.thinking:
             return [Text(text)]
         text = self._held_newlines + text
         body = text.rstrip("\n")
         self._held_newlines = text[len(body) :]
         return [Reasoning(body)] if body else []
+
+    def without_framing(self, text: str) -> str:
+        """The next text, less the newlines that follow a marker. A parser that holds text back calls this first."""
+        if self._after_marker:
+            dropped = min(self._framing, len(text) - len(text.lstrip("\n")))
+            text, self._framing = text[dropped:], self._framing - dropped
+        if text:
+            self._after_marker = self.may_start_thinking = False
+        return text
 
     def finish(self, stopped: bool) -> list[Piece]:
         """Whatever was held back, now that the output has ended. `stopped` says that the model ended it."""

@@ -4,10 +4,11 @@ Tokens are read strictly one at a time, so nothing here can depend on how the en
 """
 
 import codecs
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from ninfer.chat.events import CallStart, Candidate, Piece, Reasoning, Text, TokenLogprob
+from ninfer.chat.events import CallEnd, CallStart, Candidate, Piece, Reasoning, Text, TokenLogprob
 from ninfer.chat.markup import MarkupParser
 from ninfer.chat.settings import Settings
 from ninfer.chat.stops import StopStrings
@@ -78,9 +79,21 @@ class OutputReader:
             self.reasoning_tokens += self._parser.thinking
         if self.stop_string is not None:
             return []
+        if self._held_token is not None and self._held_token not in self._tokenizer.controls:
+            stopped = stopped and self.ended_turn  # a word that the request stops at may lie inside a call's value
         rest = self._characters.decode(b"", final=True)
         pieces = self._cut([*self._parser.text(rest), *self._parser.finish(stopped)])
         return self._shown(rest, pieces + self._flush_stops())
+
+    def holds_call(self, token_ids: Sequence[int]) -> bool:
+        """Whether a turn of these tokens has a whole call. It reads them in bulk, and uses the reader up."""
+        pieces: list[Piece] = []
+        for control, run in itertools.groupby(token_ids, self._tokenizer.controls.get):
+            if control:
+                pieces += [piece for _ in run for piece in self._parser.control(control.text, control.special)]
+            else:
+                pieces += self._parser.text(b"".join(map(self._tokenizer.token_bytes, run)).decode(errors="replace"))
+        return any(isinstance(piece, CallEnd) for piece in [*pieces, *self._parser.finish(stopped=True)])
 
     def _release_held_token(self) -> list[Piece]:
         """More tokens follow, so the held one was inserted by the engine and ended nothing."""
@@ -113,6 +126,8 @@ class OutputReader:
                 break
             if isinstance(piece, Reasoning | Text):
                 stops = self._reasoning_stops if isinstance(piece, Reasoning) else self._answer_stops
+                if isinstance(piece, Text):
+                    kept.append(Reasoning(self._reasoning_stops.flush()))
                 kept.append(type(piece)(stops.feed(piece.text)))
                 self.stop_string = stops.matched
             else:

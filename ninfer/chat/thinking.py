@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from ninfer.chat.events import CallEnd
 from ninfer.chat.markup import AFTER_THINKING, ThinkingMarkup
 from ninfer.chat.output import OutputReader
 from ninfer.chat.tokenizer import Tokenizer
@@ -62,9 +61,5 @@ class ThinkingSupervisor:
     def replace_stop(self, output: Sequence[int]) -> tuple[int, ...]:
         if output[-1] not in self._end_of_turn:
             return ()
-        # A model that has written a whole call means it. No call can start before the first control token.
-        controls = self._tokenizer.controls
-        first = next((index for index, token in enumerate(output) if token in controls), len(output))
-        reader = self._new_reader()
-        pieces = [*reader.feed(output[first:]), *reader.finish(stopped=True)]
-        return () if any(isinstance(piece, CallEnd) for piece in pieces) else self._plain_end
+        # A model that has written a whole call means it.
+        return () if self._new_reader().holds_call(output[:-1]) else self._plain_end

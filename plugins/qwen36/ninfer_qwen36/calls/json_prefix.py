@@ -1,12 +1,15 @@
 """Checks JSON as it is written, so that it can be passed on before it is whole."""
 
+import json
 import re
 
 _MAX_DEPTH = 200  # Python's own parser, which clients use too, gives up not far beyond
 _STRING_BODY = re.compile(r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*')
 _OPEN_ESCAPE = re.compile(r"(\\(u[0-9a-fA-F]{0,3})?)?")
 _LEXEME = re.compile(r"[ \t\r\n]+|[-+.\w]+|.", re.DOTALL | re.ASCII)
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 # What may come next, and the least that would have to be written there.
 _FILLERS = {"value": "null", "first value": "", "key": '"": null', "first key": "", "colon": ": null", "comma": ""}
@@ -15,7 +18,10 @@ _FILLERS = {"value": "null", "first value": "", "key": '"": null', "first key": 
 class JsonPrefix:
     """Reads one value. All that `feed` has returned, followed by `closing()`, is always valid JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, repairs: bool) -> None:
+        """`repairs` mends raw control characters, unknown escapes, trailing commas and Python's words on the way."""
+        self._repairs = repairs
+        self._sound: list[str] = []
         self._broken = False
         self._held = ""
         self._expected = "value"
@@ -25,7 +31,11 @@ class JsonPrefix:
     @property
     def whole(self) -> bool:
         """A number or a word is only read once something follows it."""
-        return not (self._broken or self._held or self._in_string or self._closers) and self._expected == "comma"
+        return self.lacks_only_brackets and not self._closers
+
+    @property
+    def lacks_only_brackets(self) -> bool:
+        return not (self._broken or self._held or self._in_string) and self._expected == "comma"
 
     def feed(self, text: str) -> str:
         """The text that is now known to be sound. After a fault there is never any more."""
@@ -35,27 +45,43 @@ class JsonPrefix:
         while at < len(text) and (end := self._read_string(text, at) if self._in_string else self._read(text, at)) > at:
             at = end
         self._held = text[at:]
-        return text[:at]
+        sound, self._sound = self._sound, []
+        return "".join(sound)
 
     def closing(self) -> str:
         return '"' * self._in_string + _FILLERS[self._expected] + "".join(reversed(self._closers))
 
     def _read_string(self, text: str, at: int) -> int:
         end = _STRING_BODY.match(text, at).end()  # type: ignore[union-attr]
-        if text.startswith('"', end):
-            self._in_string = False
-            return end + 1
-        self._broken = not _OPEN_ESCAPE.fullmatch(text, end)
-        return end
+        self._in_string = not text.startswith('"', end)
+        end += not self._in_string
+        self._sound.append(text[at:end])
+        if not self._in_string or _OPEN_ESCAPE.fullmatch(text, end):
+            return end
+        self._broken = not self._repairs
+        if self._broken:
+            return end
+        if not text.startswith("\\'", end):
+            self._sound.append(json.dumps(text[end])[1:-1])
+        return end + 1
 
     def _read(self, text: str, at: int) -> int:
         lexeme = _LEXEME.match(text, at)[0]  # type: ignore[index]
+        if self._repairs and lexeme == "," and self._closers:
+            following = _NOT_SPACE.search(text, at + 1)
+            if not following or following[0] == self._closers[-1]:
+                return at + bool(following)
         if lexeme[0] in " \t\r\n":
+            self._sound.append(lexeme)
             return at + len(lexeme)
         if at + len(lexeme) == len(text) and lexeme not in '[]{}:,"':
             return at
-        self._broken = not self._accept(lexeme)
-        return at if self._broken else at + len(lexeme)
+        mended = _PYTHON_WORDS.get(lexeme, lexeme) if self._repairs else lexeme
+        self._broken = not self._accept(mended)
+        if self._broken:
+            return at
+        self._sound.append(mended)
+        return at + len(lexeme)
 
     def _accept(self, lexeme: str) -> bool:
         expected, closer = self._expected, self._closers[-1] if self._closers else None

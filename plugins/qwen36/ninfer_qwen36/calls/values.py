@@ -1,0 +1,215 @@
+"""Finds where a value ends. Nothing in it is escaped, so a tag there may be its end, damage, or only quoted.
+
+The well-formed reading wins: a value runs to the </parameter> that pairs with its opener and that the rest of a call
+follows. If the turn ends without one, the value ends at the first tag that could have ended it. Text is passed on up
+to the first such tag, and held from there until the matter is settled.
+"""
+
+import re
+from collections.abc import Callable, Collection
+
+import attrs
+
+from ninfer_qwen36.calls.source import Reading, Source
+from ninfer_qwen36.calls.tags import CALL_END, FUNCTION_END, PARAMETER_END, PARAMETER_START, Kind, Tag
+
+# Prose after a call's closers may instead be the rest of a value that quotes them. It is held this long to see.
+_PROSE_CHARACTERS = 400
+_BARE_OPENER = re.compile(r"parameter=([\w.-]+)>")  # its "<" is missing
+_LINE_OR_TAG_END = re.compile(r"[>\s]")
+
+
+@attrs.frozen
+class Keys:
+    declared: Collection[str]
+    given: Collection[str]  # so far in this call
+
+    def awaits(self, key: str) -> bool:
+        return key not in self.given and (key in self.declared or not self.declared)
+
+
+def parameter_opener(source: Source, at: int, keys: Keys) -> Reading[Tag | None]:
+    """The opener here in any spelling, including those that count only where a parameter is expected."""
+    if (yield from source.has(at, "parameter=")):
+        end = yield from source.find(_LINE_OR_TAG_END, at)
+        bare = _BARE_OPENER.match(source.text, at, end + 1)
+        return bare and Tag(Kind.PARAMETER, False, bare[1], False, at, bare.end())
+    tag = yield from source.tag(at)
+    if tag and tag.opens(Kind.OTHER) and tag.name in keys.declared:
+        return attrs.evolve(tag, kind=Kind.PARAMETER)
+    return tag if tag and tag.opens(Kind.PARAMETER) else None
+
+
+def skip_closers(source: Source, at: int) -> Reading[int]:
+    """The end of the run of closing tags, of any kind and number, that starts here."""
+    while (tag := (yield from source.next_tag(at))[1]) and tag.closes and tag.kind is not Kind.OTHER:
+        at = tag.end
+    return at
+
+
+class ValueReader:
+    """Reads one value into `write`, less the newline at each end."""
+
+    def __init__(self, source: Source, opener: Tag, keys: Keys, is_text: bool, write: Callable[[str], None]) -> None:
+        self._source, self._key, self._keys, self._is_text, self._write = source, opener.name, keys, is_text, write
+        self._start = self._written = opener.end
+        self._framed = False  # the value starts on a line of its own
+        self._blocks = self._inline = 0  # parameter tags that the value itself has opened
+        # Where it ends if no better end comes: at its own closer with prose after the call, at a tag that the rest of
+        # a call follows, or at any closer on a line of its own.
+        self._closed: Tag | None = None
+        self._likely: Tag | None = None
+        self._possible: Tag | None = None
+
+    def read_constrained(self) -> Reading[int | None]:
+        """As `read`, for a value that the grammar framed, which must be read exactly as the grammar saw it."""
+        source = self._source
+        yield from self._skip_frame()
+        endings = [PARAMETER_END, *(f"{PARAMETER_START}{key}>\n" for key in self._keys.declared)]
+        at = self._start
+        while not source.is_end(at := (yield from self._next_bracket(at))):
+            if source.text[at - 1] == "\n":
+                for ending in endings:
+                    if (yield from source.has(at, ending)):
+                        return self._end(at)
+                closers = yield from source.has(at, f"{FUNCTION_END}\n{CALL_END}")
+                if closers and at + len(FUNCTION_END) + 1 in source.controls:
+                    return self._end(at)
+            at += 1
+        return self._end(at) if source.stopped else self._cut()
+
+    def read(self) -> Reading[int | None]:
+        """Returns where the call goes on, or None if a limit cut the value."""
+        source = self._source
+        yield from self._skip_frame()
+        at = self._start
+        while not source.is_end(at := (yield from self._next_bracket(at))):
+            if self._closed and at >= self._closed.end + _PROSE_CHARACTERS:
+                break
+            tag = yield from source.tag(at)
+            if tag and (yield from self._ends_value(tag)):
+                return self._end(tag.start, tag)
+            at = tag.end if tag else at + 1
+        if not (source.stopped or self._closed):
+            return self._cut()
+        best = self._closed or self._likely
+        if best and not (best.exact and self._is_closer(best)) and self._possible:
+            best = min(best, self._possible, key=lambda tag: tag.start)
+        best = best or self._possible
+        return self._end(best.start, best) if best else self._end(len(source.text))
+
+    def _ends_value(self, tag: Tag) -> Reading[bool]:
+        """Whether the tag is certain to. One that may is noted."""
+        source = self._source
+        if self._is_closer(tag):
+            return (yield from self._closer_ends_value(tag))
+        on_own_line = source.starts_line(tag.start)
+        if tag.opens(Kind.PARAMETER):
+            is_next = (on_own_line or not self._framed) and (self._keys.awaits(tag.name) or not self._is_text)
+            if is_next or (on_own_line and (yield from source.peek(tag.end)) == "\n"):
+                self._blocks += 1
+            else:
+                self._inline += 1
+            self._note(tag, likely=is_next and not self._in_fence(tag))
+        elif tag.ends_call:
+            at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
+            is_last = source.is_end(at) or _opens_call(after)
+            in_place = on_own_line or (tag.exact and not self._framed)
+            self._note(tag, likely=is_last and (in_place or tag.exact), possible=in_place and tag.exact)
+        elif _opens_call(tag) and on_own_line:
+            before = source.text[self._start : min(tag.start, self._start + 1000)].strip()
+            is_short_value = bool(before) and "\n" not in before and not before.endswith(":") and "```" not in before
+            after = (yield from source.next_tag(tag.end))[1]
+            is_last = source.is_end((yield from source.skip_space(tag.end)))
+            goes_on = bool(after and (after.opens(Kind.FUNCTION) or after.opens(Kind.PARAMETER)))
+            self._note(tag, likely=goes_on and is_short_value, possible=goes_on or is_last)
+        return False
+
+    def _closer_ends_value(self, tag: Tag) -> Reading[bool]:
+        source = self._source
+        on_own_line = source.text[tag.start - 1] == "\n"
+        at, after = yield from source.next_tag(tag.end)
+        opener = yield from parameter_opener(source, at, self._keys)
+        is_paired = tag.kind is Kind.PARAMETER and self._pair(on_own_line)
+        ends_line = source.text.startswith("\n", tag.end) or source.is_end(at)
+        is_own = tag.exact and not is_paired and (on_own_line or ends_line or not self._framed)
+        if opener:
+            if is_own and opener.exact:
+                return True
+            self._blocks += after is None or after.kind is Kind.OTHER  # the search for tags will not count this one
+            self._note(tag, likely=True)
+        elif source.is_end(at) or _opens_call(after):
+            if is_own and source.is_end(at):
+                return source.stopped
+            self._note(tag, likely=True)
+        elif after and (after.ends_call or (self._is_closer(after) and not self._is_text)):
+            at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
+            if is_own and (source.is_end(at) or _opens_call(after) or not self._is_text):
+                return True
+            if is_own and (on_own_line or not self._framed) and not self._in_fence(tag):
+                self._closed = self._closed or tag
+            self._note(tag, likely=True)
+        else:
+            in_place = on_own_line or ends_line or not self._framed
+            self._note(tag, possible=in_place and not is_paired and tag.kind is Kind.PARAMETER)
+        return False
+
+    def _pair(self, on_own_line: bool) -> bool:
+        """Pairs a closer with an opener in the value, if there is one."""
+        if on_own_line:
+            self._inline = 0
+        if self._inline:
+            self._inline -= 1
+        elif self._blocks:
+            self._blocks -= 1
+        else:
+            return False
+        return True
+
+    def _is_closer(self, tag: Tag) -> bool:
+        return tag.closes and (tag.kind is Kind.PARAMETER or (tag.kind is Kind.OTHER and tag.name == self._key))
+
+    def _in_fence(self, tag: Tag) -> bool:
+        return self._source.text.count("```", self._start, tag.start) % 2 == 1
+
+    def _note(self, tag: Tag, likely: bool = False, possible: bool = False) -> None:
+        self._likely = self._likely or (tag if likely else None)
+        self._possible = self._possible or (tag if possible else None)
+
+    def _skip_frame(self) -> Reading[None]:
+        self._framed = (yield from self._source.peek(self._start)) == "\n"
+        self._start = self._written = self._start + self._framed
+
+    def _next_bracket(self, at: int) -> Reading[int]:
+        """The next "<", the end of the text, or where the wait for a better end runs out."""
+        source = self._source
+        while True:
+            found = source.text.find("<", at)
+            at = found if found >= 0 else len(source.text)
+            if not (self._likely or self._possible):
+                self._pass_on(self._before_newline(at))
+            if found >= 0 or source.ended or (self._closed and at >= self._closed.end + _PROSE_CHARACTERS):
+                return at
+            yield
+
+    def _before_newline(self, at: int) -> int:
+        """Before the line break and indentation that would frame a tag here."""
+        tail = self._source.text[max(self._written, at - 9) : at]
+        kept = tail.rstrip(" \t")
+        return at - (len(tail) - len(kept) + 1) if kept.endswith("\n") else at
+
+    def _pass_on(self, end: int) -> None:
+        if end > self._written:
+            self._write(self._source.text[self._written : end])
+            self._written = end
+
+    def _end(self, at: int, tag: Tag | None = None) -> int:
+        self._pass_on(self._before_newline(at))
+        return tag.end if tag and tag.kind is Kind.OTHER else at
+
+    def _cut(self) -> None:
+        self._pass_on(len(self._source.text))
+
+
+def _opens_call(tag: Tag | None) -> bool:
+    return tag is not None and (tag.opens(Kind.CALL) or tag.opens(Kind.FUNCTION))
