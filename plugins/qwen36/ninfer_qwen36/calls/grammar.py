@@ -38,7 +38,7 @@ def _strict_arguments(grammar: Grammar, tool: Tool) -> str:
     parameters, origin = Parameters(tool), f"the schema of the strict tool {tool.name}"
     expressions = []
     for key, required in _declared(parameters.followed(tool.parameters), origin).items():
-        if raw := parameters.raw_string(key):
+        if raw := parameters.bare(key):
             value = _raw_value(grammar, raw)
         else:
             value = _framed(grammar, grammar.json(_standalone(parameters.schema(key), tool.parameters), origin))

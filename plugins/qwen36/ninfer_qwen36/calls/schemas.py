@@ -15,7 +15,12 @@ ANNOTATIONS = frozenset(
 )
 
 _MAX_BRANCHES = 256  # references can form cycles, and can multiply
-_TYPE_OF = {str: "string", bool: "boolean", type(None): "null"}
+_TYPE_OF = {str: "string", bool: "boolean", type(None): "null", int: "integer", float: "number", dict: "object"}
+_STRING_LIMITS = frozenset({"enum", "const", "pattern", "format"})
+
+
+def json_type(value: Any) -> str:
+    return _TYPE_OF.get(type(value), "array")
 
 
 @attrs.frozen
@@ -26,6 +31,10 @@ class RawString:
     may_be_empty: bool = True
     nullable: bool = False
 
+    @property
+    def other_types(self) -> frozenset[str]:
+        return frozenset({"null"} if self.nullable else ())
+
 
 class Parameters:
     """A tool's parameters. A schema of any shape can be read; what makes no sense says nothing."""
@@ -33,6 +42,10 @@ class Parameters:
     def __init__(self, tool: Tool) -> None:
         self._root = tool.parameters
         self._objects = self._branches(self._root)
+
+    def keys(self) -> tuple[str, ...]:
+        declared = (each.get("properties") for each in self._objects)
+        return tuple(dict.fromkeys(key for each in declared if isinstance(each, Mapping) for key in each))
 
     def schema(self, key: str) -> Any:
         for each in self._objects:
@@ -42,17 +55,22 @@ class Parameters:
         return next((other for other in others if isinstance(other, Mapping)), {})
 
     def types(self, key: str) -> frozenset[str]:
-        """The JSON types that the parameter declares, of which only string, boolean and null are told apart."""
+        """The JSON types that the parameter declares. With number comes integer."""
         found: set[str] = set()
         for each in self._branches(self.schema(key)):
             values = [each["const"]] if "const" in each else each.get("enum")
             if "type" in each:
                 found.update(name for name in _listed(each["type"]) if isinstance(name, str))
             elif isinstance(values, list | tuple):
-                found.update(_TYPE_OF.get(type(value), "other") for value in values)
-        return frozenset(found)
+                found.update(map(json_type, values))
+        return frozenset(found | {"integer"} if "number" in found else found)
 
-    def raw_string(self, key: str) -> RawString | None:
+    def limits_strings(self, key: str) -> bool:
+        """Whether the parameter takes only some strings, so that text which looks like a number is likely one."""
+        branches = self._branches(self.schema(key))
+        return all(each.keys() & _STRING_LIMITS for each in branches if "string" in _listed(each.get("type")))
+
+    def bare(self, key: str) -> RawString | None:
         """How a strict call writes the parameter. None means as JSON, which can express any schema."""
         schema = self.followed(self.schema(key))
         branches = [schema]
