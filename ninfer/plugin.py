@@ -2,7 +2,7 @@
 
 from ninfer.chat.constraints.grammar import Grammar
 from ninfer.chat.conversation import Conversation, Message, Tool
-from ninfer.chat.events import Arguments, Call, CallEnd, CallStart, Piece
+from ninfer.chat.events import Arguments, Call, CallEnd, CallStart, Piece, Reasoning
 from ninfer.chat.jinja import JinjaTemplate
 from ninfer.chat.markup import MarkupParser, ThinkingMarkup
 from ninfer.chat.media.processor import MediaLayout, MediaProcessor
@@ -120,6 +120,7 @@ __all__ += [
     "Norm",
     "Piece",
     "Projection",
+    "Reasoning",
     "Residual",
     "Rotary",
     "Scores",
