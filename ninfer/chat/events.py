@@ -7,6 +7,7 @@ import attrs
 from ninfer.sampling import Sampling
 
 FinishReason = Literal["stop", "tool_calls", "stop_string", "length", "context", "cancelled"]
+LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
 @attrs.frozen

@@ -8,14 +8,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from ninfer.chat.events import CallEnd, CallStart, Candidate, Piece, Reasoning, Text, TokenLogprob
+from ninfer.chat.events import LEAST_LOGPROB, CallEnd, CallStart, Candidate, Piece, Reasoning, Text, TokenLogprob
 from ninfer.chat.markup import MarkupParser
 from ninfer.chat.settings import Settings
 from ninfer.chat.stops import StopStrings
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.engine.messages import Logprob
-
-_IMPOSSIBLE = -9999.0  # JSON has no minus infinity, and an inserted token may have had no chance at all
 
 
 class OutputReader:
@@ -143,7 +141,7 @@ class OutputReader:
 
     def _candidate(self, token_id: int, logprob: float) -> Candidate:
         return Candidate(
-            token_id, self._tokenizer.token_bytes(token_id), logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+            token_id, self._tokenizer.token_bytes(token_id), logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
         )
 
     def _part(self, token_id: int, pieces: list[Piece]) -> Literal["reasoning", "text", "markup"]:

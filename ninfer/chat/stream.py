@@ -18,7 +18,18 @@ from ninfer.chat.events import (
     TokenLogprob,
 )
 from ninfer.chat.prompter import Request
-from ninfer.engine.messages import Failed, Finished, Prefilled, Reuse, Started, Statistics, Tokens, Update
+from ninfer.engine.messages import (
+    Failed,
+    Finished,
+    Logprob,
+    Prefilled,
+    PromptRanked,
+    Reuse,
+    Started,
+    Statistics,
+    Tokens,
+    Update,
+)
 
 
 class Updates(Protocol):
@@ -44,6 +55,7 @@ class Stream:
         self._reader = request.reader
         self._ready: deque[Event] = deque()
         self._events: list[Event] = []
+        self._ranked: list[PromptRanked] = []
         self._tokens_made = 0
         self._outcome: Reply | Exception | None = None
 
@@ -51,6 +63,14 @@ class Stream:
     def output_tokens(self) -> int:
         """As many as have been read so far."""
         return len(self._reader.token_ids)
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self._job.prompt
+
+    def prompt_logprobs(self) -> list[Logprob]:
+        """One for each prompt token but the first, if the job asked. All have come once there is output."""
+        return [Logprob.of(ranking) for update in self._ranked for ranking in update.rankings]
 
     def __iter__(self) -> "Stream":
         return self
@@ -103,6 +123,8 @@ class Stream:
                 self.started, self.reuse, self.prefilled_tokens = True, reuse, reuse.tokens
             case Prefilled(tokens):
                 self.prefilled_tokens = tokens
+            case PromptRanked():
+                self._ranked.append(update)
             case Tokens(ids, logprobs):
                 self._tokens_made += len(ids)
                 self._emit(self._reader.feed(ids, logprobs))

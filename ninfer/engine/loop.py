@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ninfer.engine.cache.opening import CacheSetup
-from ninfer.engine.messages import Failed, Finished, Prefilled
+from ninfer.engine.messages import Failed, Finished, Prefilled, PromptRanked
 from ninfer.engine.passes import Round
 from ninfer.engine.request import Request, Thaw
 from ninfer.engine.runner import RoundResult, Runner
@@ -180,6 +180,12 @@ class Loop:
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
         interludes = [functools.partial(self._queue_round_within, request)] * (self.scheduler.rounds_owed - 1)
+        if request.job.prompt_logprobs is not None:
+            rankings = self._runner.prefill_and_rank(request.slot, start, count, request.job, interludes)
+            self._read_chunk()
+            request.send(PromptRanked(rankings))
+            request.send(Prefilled(start + count))
+            return
         wait = self._runner.prefill(request.slot, start, count, request.job.media, interludes)
         self.cache.after_chunk(request)
         self._read_chunk()  # waiting for the one before keeps the queue short, so that a cancel takes effect soon

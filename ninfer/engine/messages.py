@@ -75,6 +75,7 @@ class Job:
     constraint: Constraint | None = None
     supervisor: Supervisor | None = attrs.field(default=None, eq=False)
     top_logprobs: int | None = None  # report each token's log-probability, with this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, of which none may then come from the cache
     forced_acceptance: float | None = None  # for benchmarks: keep drafts at this rate, right or wrong
 
 
@@ -84,6 +85,12 @@ class Logprob:
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+
+    @classmethod
+    def of(cls, ranking: np.void) -> "Logprob":
+        """Reads a RANKING."""
+        top = zip(ranking["ids"].tolist(), ranking["logprobs"].tolist(), strict=True)
+        return cls(float(ranking["logprob"]), tuple((token, logprob) for token, logprob in top if token >= 0))
 
 
 @attrs.frozen
@@ -107,6 +114,13 @@ class Prefilled:
     """This many prompt tokens are done, cached ones included."""
 
     tokens: int
+
+
+@attrs.frozen(eq=False)
+class PromptRanked:
+    """The model's own log-probabilities of the next prompt tokens, from the second on, if the job asked for them."""
+
+    rankings: np.ndarray  # RANKING; a whole chunk's would hold the engine's thread up if it made objects of them
 
 
 @attrs.frozen
@@ -144,4 +158,4 @@ class Failed:
     error: NinferError
 
 
-Update = Started | Prefilled | Tokens | Finished | Failed
+Update = Started | Prefilled | PromptRanked | Tokens | Finished | Failed

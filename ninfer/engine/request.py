@@ -44,6 +44,10 @@ class Request(CachedSequence):
     started_at: float | None = None
     _first_token_at: float | None = None
 
+    def __attrs_post_init__(self) -> None:
+        if self.job.prompt_logprobs is not None:  # a cached prefix has left no hidden states to score
+            self.keys = b""
+
     @property
     def next_freeze(self) -> int:
         """The length at which the slot is to freeze. The host is a round late, so only there can it steer the text."""
@@ -70,7 +74,7 @@ class Request(CachedSequence):
         """Takes in a round in which the slot was live, and passes its tokens on."""
         ids = report["tokens"][: report["emitted"]].tolist()
         ranked = rankings[: len(ids)] if rankings is not None and self.job.top_logprobs is not None else ()
-        logprobs = list(map(_logprob, ranked))
+        logprobs = list(map(Logprob.of, ranked))
         self._count_round(report, device_seconds)
         self._output += ids
         self.output_length, self.drafts = len(self._output), report["drafts"][: report["drafted"]].tolist()
@@ -136,8 +140,3 @@ class Request(CachedSequence):
             drafted=so_far.drafted + max(0, int(report["verified"]) - 1 - inserted),
             accepted=so_far.accepted + max(0, int(report["emitted"]) - 1 - inserted),
         )
-
-
-def _logprob(ranking: np.void) -> Logprob:
-    top = zip(ranking["ids"].tolist(), ranking["logprobs"].tolist(), strict=True)
-    return Logprob(float(ranking["logprob"]), tuple((token, logprob) for token, logprob in top if token >= 0))

@@ -11,11 +11,12 @@ from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.mover import page_runs
 from ninfer.engine.messages import Constraint, Job, Media
-from ninfer.engine.passes import Round, ShortChunk, prefill, rehearse_media
+from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media
 from ninfer.engine.resident import Resident
 from ninfer.engine.widths import best_width, widths_for
 from ninfer.errors import CheckpointError
 from ninfer.ops.batch import SHORT_PREFILL, SHORT_WIDTHS, Batch
+from ninfer.ops.prompt_ranking import rank_prompt, ranking_buffers
 from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
 from ninfer.options import Options
 
@@ -36,7 +37,7 @@ class SavedSequence:
 
 
 class Runner:
-    """Nothing here waits for the device, except `save`, `losses` and the results that some methods return.
+    """Nothing here waits for the device, except `save`, `losses`, `prefill_and_rank` and some methods' results.
 
     Work runs in order, so a slot or page may be given to another sequence while rounds that use it are in flight.
     """
@@ -67,6 +68,7 @@ class Runner:
         for count in (longest, *(min(longest, width) for width in shorter)):
             scored = count if self.resident.losses else 0
             self._device.warm_up(functools.partial(prefill, self.resident, 0, 0, count, scored))
+        self._device.warm_up(functools.partial(self._rehearse_ranking, longest))
         if self.resident.media:
             self._device.warm_up(functools.partial(rehearse_media, self.resident, longest))
         for chunk in self._short_chunks:
@@ -169,6 +171,16 @@ class Runner:
             return self._device.timed(lambda: short.run(slot, start, count))
         return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
 
+    def prefill_and_rank(self, slot: int, start: int, count: int, job: Job, interludes: Sequence[Work]) -> np.ndarray:
+        """Runs a chunk as `prefill` does, and waits for it. Returns RANKING [count], of the token after each."""
+        rankings: list[Tensor] = []
+
+        def rank(batch: Batch, hidden: Tensor) -> None:
+            rankings.append(self._rank_prompt(batch, hidden, slot, job.prompt_logprobs or 0))
+
+        prefill(self.resident, slot, start, count, 0, job.media, interludes, rank)
+        return self._device.download(rankings[0])
+
     def prefill_without_graphs(self, slot: int, start: int, count: int) -> None:
         """The kernels of `prefill` for text, for tools that watch each of them."""
         if short := self._short_chunk_for(count):
@@ -215,6 +227,17 @@ class Runner:
         reports = self._device.download_later(shape.reports)
         rankings = self._device.download_later(_by_sequence(shape)) if ranked else lambda: None
         return lambda: RoundResult(reports(), rankings(), started() + ended())
+
+    def _rank_prompt(self, batch: Batch, hidden: Tensor, slot: int, alternatives: int) -> Tensor:
+        resident = self.resident
+        history = self._table.history[slot]
+        return rank_prompt(batch, hidden, resident.model.head, history, resident.token_limit, alternatives)
+
+    def _rehearse_ranking(self, longest: int) -> None:
+        """Uses the kernels and the workspace that `prefill_and_rank` adds, on whatever the last pass has left."""
+        ranking_buffers(self._device, longest)
+        batch = chunk_of(self.resident, 0, 0, min(longest, SHORT_PREFILL))
+        self._rank_prompt(batch, batch.activations("normed", self.resident.model.head.columns), 0, 0)
 
     def _short_chunk_for(self, count: int) -> ShortChunk | None:
         return next((chunk for chunk in self._short_chunks if count <= chunk.width), None)

@@ -43,10 +43,11 @@ class Scores:
             batch.device.compute(self._sample, out)
         return out
 
-    def rank(self, count: int | None = None) -> Tensor:
+    def rank(self, count: int | None = None, *, out: Tensor | None = None) -> Tensor:
         """RANKING [tokens], with `count` tokens each, or as many as each slot asks for. Unused ids are -1."""
         batch, table = self.batch, self.batch.table
-        out = batch.device.scratch("ranked for the host" if count is None else "ranked", (batch.tokens,), RANKING)
+        name = "ranked for the host" if count is None else "ranked"
+        out = out or batch.device.scratch(name, (batch.tokens,), RANKING)
         if batch.device.card:
             arguments = *self._arguments(), -1 if count is None else count, table.history, table.max_context, out
             batch.device.launch(self._program(), "rank", (batch.tokens,), _THREADS, *arguments)

@@ -1,6 +1,7 @@
 """The model as the routes see it: an order goes in, and is followed until its reply ends or its client leaves."""
 
 import contextlib
+import functools
 import re
 import threading
 import time
@@ -10,11 +11,10 @@ from typing import Any
 import attrs
 
 from ninfer.chat.conversation import Conversation
-from ninfer.chat.events import Event, Finish, Reply
 from ninfer.chat.prompter import Request
 from ninfer.chat.settings import Settings
-from ninfer.chat.stream import Stream
 from ninfer.errors import OptionError
+from ninfer.server.choices import Choices, Prompt
 from ninfer.server.errors import as_api_error
 from ninfer.server.fields import Fields, Json
 from ninfer.server.journal import Entry
@@ -24,16 +24,16 @@ from ninfer.server.writer import Writer
 from ninfer.service import Service
 
 HEARTBEAT_SECONDS = 2.0
-_POLL_SECONDS = 0.1  # how soon a client that left is noticed while nothing is being written to it
 
 
 @attrs.frozen
 class Order:
     """One request, read from any API."""
 
-    prompt: Conversation | str | Sequence[int]  # text and token ids skip the template
+    prompt: Prompt
     wishes: Wishes
     writer: Writer
+    more_prompts: Sequence[Prompt] = ()  # of a batch
 
 
 class Backend:
@@ -60,11 +60,11 @@ class Backend:
         """Every refusal is raised here, before anything has been written."""
         with _in_the_clients_words(order.wishes):
             with self._holding_a_place():
-                request = self._prepare(order)
-            stream = self.service.submit(request)
-        entry.start(len(request.job.prompt), request.job.sampling, order.writer.streaming)
-        order.writer.begin(len(request.job.prompt))
-        return Exchange(order, stream, entry, disconnected)
+                prompts, prepare = [order.prompt, *order.more_prompts], functools.partial(self._prepare, order.wishes)
+                choices = Choices(self.service, prompts, order.wishes, order.writer, prepare)
+            choices.submit_next()
+        entry.start(choices.prompt_tokens, choices.sampling, order.writer.streaming)
+        return Exchange(order.writer, choices, entry, disconnected)
 
     @contextlib.contextmanager
     def _holding_a_place(self) -> Iterator[None]:
@@ -82,18 +82,18 @@ class Backend:
         prompter = self.service.prompter
         return wishes.settings(self._flags, self.options, prompter.thinks_by_default if prompter.reasons else None)
 
-    def _prepare(self, order: Order) -> Request:
+    def _prepare(self, wishes: Wishes, prompt: Prompt) -> Request:
         prompter = self.service.prompter
-        if not isinstance(order.prompt, Conversation):
-            return prompter.prepare_raw(order.prompt, order.wishes.settings(self._flags, self.options, None))
-        settings = self._settings(order.wishes)
+        if not isinstance(prompt, Conversation):
+            return prompter.prepare_raw(prompt, wishes.settings(self._flags, self.options, None))
+        settings = self._settings(wishes)
         try:
-            return prompter.prepare(order.prompt, settings)
+            return prompter.prepare(prompt, settings)
         except OptionError:
-            if settings.thinking_budget is None or "thinking_budget" in order.wishes.values:
+            if settings.thinking_budget is None:
                 raise
-            # The server's own budget must not be why a request is refused, as when its limit is too low for it.
-            return prompter.prepare(order.prompt, attrs.evolve(settings, thinking_budget=None))
+            # A budget loses to an output limit that has no room for it, and to a template that does not think.
+            return prompter.prepare(prompt, attrs.evolve(settings, thinking_budget=None))
 
 
 class Exchange:
@@ -102,10 +102,9 @@ class Exchange:
     The WSGI server calls `close` even if it never starts iterating, which a bare generator would not notice.
     """
 
-    def __init__(self, order: Order, stream: Stream, entry: Entry, disconnected: Callable[[], bool]) -> None:
-        self._writer = order.writer
-        self._prefill_only = order.wishes.prefill_only
-        self._stream = stream
+    def __init__(self, writer: Writer, choices: Choices, entry: Entry, disconnected: Callable[[], bool]) -> None:
+        self._writer = writer
+        self._choices = choices
         self._entry = entry
         self._disconnected = disconnected
         self._body: Json | None = None
@@ -142,32 +141,13 @@ class Exchange:
         return self._body
 
     def close(self) -> None:
-        self._stream.close()
+        self._choices.close()
         self._entry.cancel()
 
     def _advance(self) -> None:
-        """Waits a moment for the engine, and passes all that is ready to the writer."""
-        events: list[Event] = []
-        event = self._stream.poll(_POLL_SECONDS)
-        try:
-            while event is not None and not isinstance(event, Finish):
-                events.append(event)
-                event = self._stream.poll(0)
-        finally:  # what came before a failure still reaches the client
-            self._writer.observe(self._stream)
-            if not self._prefill_only:
-                self._writer.take(events)
-        if event is not None:
-            reply = _without_output(event.reply) if self._prefill_only else event.reply
-            self._body = self._writer.finish(reply)
-            self._entry.finish(reply, self._stream.reuse)
-
-
-def _without_output(reply: Reply) -> Reply:
-    """The engine always makes one token, which a request for none is not shown."""
-    return attrs.evolve(
-        reply, text="", reasoning="", token_ids=(), logprobs=(), reasoning_tokens=0, finish_reason="length"
-    )
+        if outcome := self._choices.advance():
+            self._body = outcome.body
+            self._entry.finish(outcome.reply, outcome.reuse)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import attrs
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.from_json import read_conversation
 from ninfer.server.backend import Backend, Order
-from ninfer.server.chunks import ChunkWriter
+from ninfer.server.chunks import ChunkWriter, Envelope
 from ninfer.server.errors import new_id
 from ninfer.server.fields import Fields, Json
 from ninfer.server.history import in_call_order
@@ -20,22 +20,30 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moder
 
 def read(body: Fields, backend: Backend) -> Order:
     body.require("messages", list)
-    tools = [tool.json for tool in body.objects("tools")]
+    tools = read_tools(body)
     conversation = read_conversation(list(map(_message, body.objects("messages"))), tools)
     conversation = attrs.evolve(conversation, messages=in_call_order(conversation.messages))
 
     wishes = read_wishes(body)
     objects = "chat.completion", "chat.completion.chunk"
-    writer = _ChatWriter(body, new_id("chatcmpl-"), backend.model_id, objects, "logprobs" in wishes.values)
-    return Order(conversation, wishes, writer)
+    envelope = Envelope(body, wishes, new_id("chatcmpl-"), backend.model_id, objects)
+    return Order(conversation, wishes, (_FunctionCallWriter if _offers_functions(body) else _ChatWriter)(envelope))
+
+
+def read_tools(body: Fields) -> list[Json]:
+    if _offers_functions(body):
+        return [{"type": "function", "function": function.json} for function in body.objects("functions")]
+    return [tool.json for tool in body.objects("tools")]
 
 
 def read_wishes(body: Fields) -> Wishes:
     """Reads every field that says how to answer."""
-    body.refuse_unsupported(_UNSUPPORTED | {"n": (1,), "functions": ([],)})
+    body.refuse_unsupported(_UNSUPPORTED)
     wishes = Wishes()
     take_completion_fields(wishes, body)
     take_tool_choice(wishes, body, _tool_name)
+    if _offers_functions(body):
+        _take_function_call(wishes, body)
     wishes.take("continue_final_message", body, "continue_final_message", bool)
     if body.get("add_generation_prompt", bool) is False and "continue_final_message" not in body:
         ends_in_reply = any(last.json.get("role") == "assistant" for last in body.objects("messages")[-1:])
@@ -66,8 +74,25 @@ def _tool_name(reference: Fields) -> str:
     return reference.object(reference.choice("type", ("function", "custom"))).require("name", str)
 
 
+def _offers_functions(body: Fields) -> bool:
+    """Whether the request uses `functions` and `function_call`, the form that came before tools."""
+    return bool(body.objects("functions")) and not body.objects("tools")
+
+
+def _take_function_call(wishes: Wishes, body: Fields) -> None:
+    wishes.set("parallel_tool_calls", False, "functions")  # a reply has a place for one call
+    if isinstance(body.get("function_call", str, dict), dict):
+        wishes.set("tool_choice", "required", "function_call")
+        wishes.set("allowed_tools", [body.object("function_call").require("name", str)], "function_call")
+    else:
+        wishes.set("tool_choice", body.choice("function_call", ("auto", "none"), "auto"), "function_call")
+
+
 class _ChatWriter(ChunkWriter):
     _calls = 0  # opened so far
+
+    def for_choice(self, index: int) -> "_ChatWriter":
+        return type(self)(self._envelope, index)
 
     def begin(self, prompt_tokens: int) -> None:
         super().begin(prompt_tokens)
@@ -75,15 +100,18 @@ class _ChatWriter(ChunkWriter):
 
     def _opened(self, part: Part) -> None:
         if part.kind == "call":
-            self._chunk({"delta": {"tool_calls": [{"index": self._calls, **_call(part)}]}})
+            self._chunk({"delta": self._call_delta(self._calls, _call(part))})
             self._calls += 1
 
     def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
         if part.kind == "call":
             piece = {"custom": {"input": text}} if part.custom else {"function": {"arguments": text}}
-            self._chunk({"delta": {"tool_calls": [{"index": self._calls - 1, **piece}]}})
+            self._chunk({"delta": self._call_delta(self._calls - 1, piece)})
         else:
             self._chunk({"delta": {"content" if part.kind == "text" else "reasoning_content": text}}, logprobs)
+
+    def _call_delta(self, index: int, piece: Json) -> Json:
+        return {"tool_calls": [{"index": index, **piece}]}
 
     def _no_delta(self) -> Json:
         return {"delta": {}}
@@ -99,6 +127,22 @@ class _ChatWriter(ChunkWriter):
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
         return {"content": logprobs_json(entries), "refusal": None}
+
+
+class _FunctionCallWriter(_ChatWriter):
+    """Answers a request that has `functions` in that older form."""
+
+    def _call_delta(self, index: int, piece: Json) -> Json:
+        return {} if index else {"function_call": piece["function"]}
+
+    def _whole_choice(self, reply: Reply) -> Json:
+        choice = super()._whole_choice(reply)
+        if calls := choice["message"].pop("tool_calls", None):
+            choice["message"]["function_call"] = calls[0]["function"]
+        return choice
+
+    def _finish_reason(self, reply: Reply) -> str:
+        return "function_call" if reply.finish_reason == "tool_calls" else super()._finish_reason(reply)
 
 
 def _call(part: Part) -> Json:

@@ -16,7 +16,6 @@ _CODE_OF_STATUS = {401: "invalid_api_key", 404: "not_found", 405: "method_not_al
 # The first class that matches decides.
 _STATUS_AND_CODE: dict[type[errors.NinferError], tuple[int, str]] = {
     errors.ThinkingConflictError: (400, "conflicting_template_option"),
-    errors.ThinkingBudgetError: (400, "thinking_budget_capacity_insufficient"),
     errors.OptionError: (400, "invalid_value"),
     errors.VisionDisabledError: (400, "vision_disabled"),
     errors.MediaLimitError: (400, "media_budget_exceeded"),

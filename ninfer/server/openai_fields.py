@@ -8,6 +8,8 @@ from ninfer.server.wishes import Wishes
 
 UNREAD_PARTS = ("audio", "audio_url", "input_audio", "file", "input_file")
 
+MAX_SAMPLES = 128  # OpenAI's limit for `n`
+
 _STRUCTURED_OUTPUTS = ("json", "regex", "choice", "grammar")  # the kinds in vLLM's `structured_outputs`
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")  # the first that is given counts
 
@@ -28,7 +30,10 @@ def take_format(wishes: Wishes, form: Fields) -> None:
 
 def take_completion_fields(wishes: Wishes, body: Fields) -> None:
     """What Chat Completions and raw Completions have in common."""
-    body.refuse_unsupported({"best_of": (1, body.get("n", int)), "min_tokens": (0,)})
+    wishes.samples = body.get("n", int, default=1)
+    if not 1 <= wishes.samples <= MAX_SAMPLES:
+        raise body.error("n", f"must be from 1 to {MAX_SAMPLES}")
+    body.refuse_unsupported({"best_of": (1, wishes.samples), "min_tokens": (0,)})
     body.refuse_unsupported({"allowed_token_ids": ([],), "bad_words": ([],)})
     wishes.take_common(body)
     limits = [name for name in _LIMITS if name in body]

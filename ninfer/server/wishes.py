@@ -37,6 +37,8 @@ class Wishes:
         self.values: dict[str, Any] = {}
         self.default_effort: str | None = None  # applies if the model thinks, and does not make it think
         self.prefill_only = False
+        self.samples = 1  # choices for each prompt
+        self.echo = False  # the reply starts with the prompt, and so do any log-probabilities
         self._fields: dict[str, str] = {}
 
     def set(self, setting: str, value: Any, field: str) -> None:

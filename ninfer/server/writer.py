@@ -3,7 +3,7 @@
 import abc
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -56,6 +56,10 @@ class Writer(abc.ABC):
         self._unsent_logprobs: list[TokenLogprob] = []
         self._frames: list[str] = []
 
+    def for_choice(self, index: int) -> "Writer":
+        """Returns the writer of one of several choices, whose frames this one flushes. Most APIs have one choice."""
+        return self
+
     def begin(self, prompt_tokens: int) -> None:
         """The request has been accepted, and may still wait for a slot."""
         self.prompt_tokens = prompt_tokens
@@ -78,7 +82,7 @@ class Writer(abc.ABC):
             elif kind is CallEnd:
                 self._end(whole=True)
             elif kind is TokenLogprob:
-                self._unsent_logprobs += (each for each in group if each.part == "text")
+                self._unsent_logprobs += filter(self._is_listed, group)
 
     def finish(self, reply: Reply) -> Json:
         """Returns the whole body, having sent a stream's last frames."""
@@ -96,8 +100,12 @@ class Writer(abc.ABC):
         """Ends a stream with an error."""
 
     def flush(self) -> bytes:
-        frames, self._frames = self._frames, []
-        return "".join(frames).encode()
+        data = "".join(self._frames).encode()
+        self._frames.clear()
+        return data
+
+    def _is_listed(self, entry: TokenLogprob) -> bool:
+        return entry.part == "text"
 
     def _send(self, data: Json | str, event: str | None = None) -> None:
         if self.streaming:
@@ -143,6 +151,16 @@ class Writer(abc.ABC):
             part.whole = whole
             if self.streaming:
                 self._closed(part)
+
+
+def added_up(replies: Sequence[Reply], samples: int) -> Reply:
+    """Returns the first reply, with the counts and times of all. A prompt counts once for its run of `samples`."""
+    of_prompts = ("prompt_tokens", "cached_tokens", "prefill_seconds")
+    of_output = ("reasoning_tokens", "decode_seconds", "decode_tokens", "rounds", "drafted_tokens", "accepted_tokens")
+    sums = {name: sum(getattr(reply, name) for reply in replies[::samples]) for name in of_prompts}
+    sums |= {name: sum(getattr(reply, name) for reply in replies) for name in of_output}
+    token_ids = tuple(token for reply in replies for token in reply.token_ids)
+    return attrs.evolve(replies[0], token_ids=token_ids, **sums)
 
 
 def logprobs_json(entries: Iterable[TokenLogprob]) -> list[Json]:

@@ -97,6 +97,12 @@ def test_a_thinking_budget_closes_the_reasoning(served):
     assert "Considering" not in reply["content"]
 
 
+def test_a_thinking_budget_loses_to_a_limit_that_has_no_room_for_it(served):
+    served.script.reasoning = "On and on and on."
+    reply = ask(served, CHAT, asking(CHAT, thinking_budget=5, limit=9))
+    assert (reply.reasoning, reply.ending) == ("On and on", "length")
+
+
 def test_hints_and_neutral_values_are_ignored(served):
     hints = {"user": "u", "metadata": {}, "service_tier": "flex", "prediction": {}, "verbosity": "low", "novel": 1}
     neutral = {"n": 1, "logprobs": False, "store": False, "repetition_penalty": 1.0, "tools": None, "top_k": 500}
@@ -106,7 +112,7 @@ def test_hints_and_neutral_values_are_ignored(served):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"n": 2}, "n", "unsupported_parameter"),
+        ({"n": 0}, "n", "invalid_value"),
         ({"min_tokens": 5}, "min_tokens", "unsupported_parameter"),
         ({"best_of": 2}, "best_of", "unsupported_parameter"),
         ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
@@ -123,7 +129,6 @@ def test_hints_and_neutral_values_are_ignored(served):
         ({"tool_choice": "required"}, "tool_choice", "invalid_value"),
         ({"messages": [{"role": "bot"}]}, "messages[0].role", "invalid_prompt"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "invalid_regex"),
-        ({"thinking_budget": 5, "max_tokens": 9}, "thinking_budget", "thinking_budget_capacity_insufficient"),
     ],
 )
 def test_refusals_name_their_field(served, fields, param, code):
@@ -145,7 +150,9 @@ def test_a_raw_prompt_skips_the_template(served):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "Hello."
 
 
-@pytest.mark.parametrize("fields", [{"prompt": ["a", "b"]}, {"prompt": ""}, {"prompt": [9999]}, {"echo": True}])
+@pytest.mark.parametrize(
+    "fields", [{"prompt": ["a", 1]}, {"prompt": ""}, {"prompt": []}, {"prompt": [9999]}, {"suffix": "a"}]
+)
 def test_raw_refusals(served, fields):
     answer = served.post(COMPLETIONS, {**asking(COMPLETIONS), **fields})
     assert answer.status == 400

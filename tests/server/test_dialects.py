@@ -164,8 +164,8 @@ def test_documents_are_refused(served, route):
 
 def test_a_setting_out_of_range_is_refused_by_the_name_of_its_field(served, route):
     field = "max_output_tokens" if route == RESPONSES else "max_tokens"
-    error = served.post(route, asking(route, limit=-1)).error
-    assert error["message"] == f"{field} takes an integer of at least 1, not -1"
+    error = served.post(route, asking(route, limit=-5)).error
+    assert error["message"] == f"{field} takes an integer of at least 1, not -5"
     assert route == MESSAGES or error["param"] == field
 
 
