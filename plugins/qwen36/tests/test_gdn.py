@@ -1,13 +1,14 @@
 """Gated DeltaNet against the recurrence in float64, and its records against taking one token at a time."""
 
 import numpy as np
+import pytest
 from support.batches import make_batch, make_projection
 from support.devices import on_device, relative_error
 
 from ninfer.plugin import Norm, SequenceMemory
 from ninfer_qwen36.gdn import DeltaRule
 
-KEY_HEADS, HEADS, TOKENS, MAX_WIDTH = 2, 4, 120, 8
+KEY_HEADS, HEADS, TOKENS = 2, 4, 200
 WIDTHS = {
     "query": 128 * KEY_HEADS,
     "key": 128 * KEY_HEADS,
@@ -42,9 +43,9 @@ def expected_outputs():
     return out.reshape(TOKENS, -1) * silu(INPUTS["z"])
 
 
-def make_rule(device):
+def make_rule(device, max_width=8):
     taps, rates, biases, gain = (on_device(device, each) for each in (TAPS, RATES, BIASES, GAIN))
-    memory = SequenceMemory(device, 2, 1, TOKENS, MAX_WIDTH, None)
+    memory = SequenceMemory(device, 2, 1, TOKENS, max_width, None)
     rule = DeltaRule(memory, key_heads=KEY_HEADS, taps=taps, rates=rates, biases=biases, norm=Norm(gain, 1e-6))
     for state in memory.fixed:  # NaN, as a failed request may leave behind
         device.upload(state, np.full(state.nbytes, 0xFF, np.uint8))
@@ -70,16 +71,19 @@ def test_prefill_in_chunks_and_then_rounds(device):
         assert relative_error(run(device, rule, (1, start, 8, pending), 8), expected[start : start + 8]) < 0.012
 
 
-def test_rejected_drafts_leave_no_trace(device):
-    rule, kept_by_round = make_rule(device), [1, 8, 8, 3, 1, 1, 5, 8, 2, 7, 1]
+@pytest.mark.parametrize(
+    ("width", "kept_by_round"), [(8, [1, 8, 8, 3, 1, 1, 5, 8, 2, 7, 1]), (21, [21, 17, 1]), (64, [64, 33, 16, 1])]
+)
+def test_rejected_drafts_leave_no_trace(device, width, kept_by_round):
+    rule = make_rule(device, width)
     total = sum(kept_by_round)
     singly = np.concatenate([run(device, rule, (0, start, 1, min(start, 1)), 1) for start in range(total)])
     assert relative_error(singly, expected_outputs()[:total]) < 0.004
 
     start = pending = 0
     for kept in kept_by_round:
-        run(device, rule, (1, start, 0, pending), MAX_WIDTH)  # a round that the slot sits out
-        out = run(device, rule, (1, start, MAX_WIDTH, pending), MAX_WIDTH, kept=kept)
+        run(device, rule, (1, start, 0, pending), width)  # a round that the slot sits out
+        out = run(device, rule, (1, start, width, pending), width, kept=kept)
         np.testing.assert_array_equal(out, singly[start : start + kept])
         start, pending = start + kept, kept
     np.testing.assert_array_equal(*device.download(rule.state))
