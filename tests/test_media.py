@@ -192,14 +192,52 @@ def test_the_memory_for_media_is_bounded(small_seeing):
         prepare(engine, user(image(6, 480, 480)))
 
 
+def shown(engine, *messages):
+    """The prompt's text, and how many pictures it has."""
+    prompter = engine._service.prompter
+    job = prompter.prepare(read_conversation(messages, trusted=True), Settings()).job
+    return prompter.tokenizer.decode(job.prompt), len(job.media)
+
+
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [
+        ({"type": "image", "image": "no-such.png"}, "it is damaged or can no longer be fetched"),
+        ({"type": "image", "image": image(50)["image"][:-999]}, "it is damaged"),  # which only decoding shows
+        ({"type": "image", "source": {"type": "file", "file_id": "1"}}, "it is damaged"),
+        (image(0, 1, 201), "it is too large"),
+        ({"type": "input_audio", "input_audio": {"data": "AAAA"}}, "audio cannot be read"),
+    ],
+)
+def test_a_file_that_cannot_be_shown_is_refused_only_in_the_newest_message(engine, part, reason):
+    with pytest.raises(MediaError):
+        shown(engine, user(part))
+    result = {**user(part, image(1)), "role": "tool"}
+    text, pictures = shown(engine, user(part, image(2)), {"role": "assistant", "content": "Ok."}, result)
+    assert (text.count(f"is left out here: {reason}"), pictures) == (2, 2)
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_a_picture_in_a_turn_that_takes_none_is_left_out(engine, role):
+    text, pictures = shown(engine, {**user(image(0)), "role": role}, user("Hi"))
+    assert (f"[An image is left out here: {role} messages hold only text.]" in text, pictures) == (True, 0)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_TOKENS", 18), ("MAX_ATTACHMENTS", 2)])
+def test_the_oldest_pictures_give_way_to_a_limit(engine, monkeypatch, limit, value):
+    monkeypatch.setattr(f"ninfer.chat.media.reader.{limit}", value)
+    text, pictures = shown(engine, *(user(f"Number {n}:", image(n)) for n in range(3)))
+    assert ("Number 0:[An image is left out here: the conversation has too many.]" in text, pictures) == (True, 2)
+
+
 @pytest.mark.parametrize(
     ("message", "error", "words"),
     [
-        ({**user(image(0)), "role": "system"}, PromptError, "which only user and tool messages take"),
-        ({**user(image(0)), "role": "assistant"}, PromptError, "which only user and tool messages take"),
+        (user({"type": "image", "source": {"type": "file", "file_id": "1"}}), MediaError, "has no data and no URL"),
+        (user({"type": "input_audio", "input_audio": {"data": "AAAA"}}), MediaError, "send a transcript"),
         (user("a", {"type": "image", "image": "no-such.png"}), MediaError, r"content\[1\] names 'no-such.png'"),
         (user({"type": "image", "image": b"<svg/>"}), MediaError, "is not a PNG, JPEG"),
-        (user({"type": "video", "video": b""}), MediaError, "is not a whole MP4"),
+        (user({"type": "video", "video": b"?"}), MediaError, "is not a whole MP4"),
         (user({"type": "image", "image": "data:image/png,abc"}), MediaError, "not in base64"),
         (user({"type": "image", "image": "data:image/png;base64,é"}), MediaError, "not valid base64"),
         (user(image(0, 1, 201)), MediaLimitError, "over 200 times the other"),

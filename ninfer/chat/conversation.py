@@ -9,7 +9,8 @@ import attrs
 from ninfer.errors import PromptError
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-MediaKind = Literal["image", "video"]
+MediaKind = Literal["image", "video", "audio"]
+MEDIA_NAMES = {"image": "an image", "video": "a video", "audio": "a sound"}
 
 _MAX_JSON_DEPTH = 100  # far beyond any real schema, and far within Python's recursion limit
 
@@ -23,12 +24,25 @@ class ToolCall:
 
 @attrs.frozen
 class Attachment:
-    """An image or a video in a message."""
+    """An image, a video or a sound in a message. No model hears, so a sound is always refused or left out."""
 
     kind: MediaKind
     source: str | bytes = attrs.field(repr=False)  # a URL or a path, or the file itself
     where: str = attrs.field(eq=False)  # its field in the request, for messages
     trusted: bool = False  # it comes from whoever runs ninfer, so it may name a path or a private address
+    optional: bool = False  # if it cannot be shown, a notice takes its place and the request goes on
+
+
+@attrs.frozen
+class Notice:
+    """Tells the model that something is left out or missing. `entry` tells the log, and quotes none of the prompt."""
+
+    text: str
+    entry: str
+
+    @classmethod
+    def instead_of(cls, what: str, reason: str, where: str) -> "Notice":
+        return cls(f"[{what[0].upper()}{what[1:]} is left out here: {reason}.]", f"{where} is {what}: {reason}")
 
 
 Part = str | Attachment
@@ -42,21 +56,35 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # the call that a tool turn answers
     mixed: tuple[Part, ...] = ()  # if it has attachments: those and its text, in order
+    notices: tuple[str, ...] = attrs.field(default=(), eq=False)  # the log entries of the notices in its text
 
     @classmethod
-    def of(cls, role: Role, parts: Iterable[Part], tool_call_id: str | None = None) -> "Message":
-        """Texts that stand together are joined with nothing between them."""
+    def of(cls, role: Role, parts: Iterable[Part | Notice], tool_call_id: str | None = None) -> "Message":
+        """Texts that stand together are joined with nothing between them. Only user and tool messages take media."""
+        return cls(role, "", tool_call_id=tool_call_id).with_parts(parts)
+
+    def with_parts(self, parts: Iterable[Part | Notice]) -> "Message":
+        """The same message with other content."""
+        plain: list[Part] = []
+        notices = list(self.notices)
+        for part in parts:
+            if isinstance(part, Attachment) and self.role not in ("user", "tool"):
+                part = Notice.instead_of(MEDIA_NAMES[part.kind], f"{self.role} messages hold only text", part.where)
+            if isinstance(part, Notice):
+                notices.append(part.entry)
+            plain.append(part.text if isinstance(part, Notice) else part)
         joined: list[Part] = []
-        for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        for is_text, group in itertools.groupby(plain, lambda part: isinstance(part, str)):
             run = list(group)
             joined += ["".join(map(str, run))] if is_text else run
-        attachment = next((part for part in joined if isinstance(part, Attachment)), None)
-        if attachment and role not in ("user", "tool"):
-            raise PromptError(
-                f"{attachment.where} is of type {attachment.kind}, which only user and tool messages take"
-            )
-        text = "".join(part for part in joined if isinstance(part, str))
-        return cls(role, text, tool_call_id=tool_call_id, mixed=tuple(joined) if attachment else ())
+        texts = [part for part in joined if isinstance(part, str)]
+        mixed = tuple(joined) if len(texts) < len(joined) else ()
+        return attrs.evolve(self, content="".join(texts), mixed=mixed, notices=tuple(notices))
+
+    def map_attachments(self, change: Callable[[Attachment], Part | Notice]) -> "Message":
+        if not self.mixed:
+            return self
+        return self.with_parts(part if isinstance(part, str) else change(part) for part in self.mixed)
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -109,7 +137,8 @@ class Conversation:
             calls = (ToolCall(visit(call.name), visit(call.arguments), visit(call.id)) for call in message.tool_calls)
             content, reasoning = visit(message.content), visit(message.reasoning)
             mixed = (change(part) if isinstance(part, str) else part for part in message.mixed)
-            return Message(message.role, content, reasoning, tuple(calls), visit(message.tool_call_id), tuple(mixed))
+            call_id = visit(message.tool_call_id)
+            return Message(message.role, content, reasoning, tuple(calls), call_id, tuple(mixed), message.notices)
 
         tools = (attrs.evolve(tool, definition=visit(tool.definition)) for tool in self.tools)
         return Conversation(tuple(map(turn, self.messages)), tuple(tools))

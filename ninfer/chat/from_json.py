@@ -1,29 +1,34 @@
 """Reads a conversation from OpenAI-style JSON."""
 
-import json
-import os
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
+from ninfer.chat.arguments import replace_surrogates
 from ninfer.chat.constraints.grammar import Grammar
-from ninfer.chat.conversation import Attachment, Conversation, MediaKind, Message, Part, Role, Tool, ToolCall
+from ninfer.chat.conversation import Conversation, Message, Tool
+from ninfer.chat.message_reader import MessageReader
 from ninfer.errors import PromptError
-
-_MEDIA_PARTS: dict[str, MediaKind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 
 
 def read_conversation(messages: object, tools: object = None, trusted: bool = False) -> Conversation:
-    """Checks messages and tools in the Chat Completions shape. Errors name the field at fault.
+    """Reads messages and checks tools in the Chat Completions shape. Errors name the field at fault.
 
     `trusted` is that of their attachments.
     """
-    turns = _items(messages, "messages")
-    if not turns:
+    turns = read_messages(messages, MessageReader(trusted))
+    declared = tuple(read_tool(tool, where) for where, tool in _items(tools or [], "tools"))
+    return Conversation(tuple(turns), declared).map_text(replace_surrogates)
+
+
+def read_messages(messages: object, reader: MessageReader) -> list[Message]:
+    """Any object is read as a message. Only the last is checked for a misspelt key, as its author can still mend it."""
+    entries = [(where, _object(item, where)) for where, item in _items(messages, "messages") if item is not None]
+    if not entries:
         raise PromptError("messages is empty; give at least one message")
-    return Conversation(
-        tuple(_message(turn, where, trusted) for where, turn in turns),
-        tuple(read_tool(tool, where) for where, tool in _items(tools or [], "tools")),
-    )
+    where, last = entries[-1]
+    if _string(last.get("role"), f"{where}.role") == "user" and "content" not in last:
+        raise PromptError(f"{where}.content is missing; give a string or a list of parts")
+    return [turn for where, message in entries for turn in reader.turns(message, where)]
 
 
 def read_tool(value: object, where: str = "tool") -> Tool:
@@ -47,67 +52,6 @@ def read_tool(value: object, where: str = "tool") -> Tool:
     if not isinstance(strict, bool | None):
         raise PromptError(f"{where}.strict must be a boolean, not {_describe(strict)}")
     return Tool(tool, strict=bool(strict))
-
-
-def _message(value: object, where: str, trusted: bool) -> Message:
-    fields = _object(value, where)
-    role: Any = fields.get("role")
-    if role not in get_args(Role):
-        raise PromptError(f"{where}.role must be one of {', '.join(get_args(Role))}, not {_describe(role)}")
-    if role != "assistant":
-        for name in ("tool_calls", "reasoning_content"):
-            if fields.get(name):
-                raise PromptError(f"{where} is a {role} message, and only assistant messages take {name}")
-        call_id = _optional_string(fields.get("tool_call_id"), f"{where}.tool_call_id")
-        return Message.of(role, _parts(fields.get("content"), f"{where}.content", trusted), call_id)
-    reasoning = "reasoning_content" if fields.get("reasoning_content") is not None else "reasoning"
-    parts = [] if fields.get("content") is None else _parts(fields["content"], f"{where}.content", trusted)
-    return Message(
-        role,
-        Message.of(role, parts).content,
-        _optional_string(fields.get(reasoning), f"{where}.{reasoning}"),
-        tuple(_call(call, at) for at, call in _items(fields.get("tool_calls") or [], f"{where}.tool_calls")),
-    )
-
-
-def _parts(value: object, where: str, trusted: bool) -> list[Part]:
-    if isinstance(value, str):
-        return [value]
-    if not isinstance(value, list | tuple):
-        raise PromptError(f"{where} must be a string or a list of parts, not {_describe(value)}")
-    return [_part(_object(part, at), at, trusted) for at, part in _items(value, where)]
-
-
-def _part(part: Mapping[str, Any], where: str, trusted: bool) -> Part:
-    kind = part.get("type")
-    if kind == "text":
-        return _string(part.get("text"), f"{where}.text")
-    if not isinstance(kind, str) or kind not in _MEDIA_PARTS:
-        raise PromptError(f"{where}.type must be one of text, {', '.join(_MEDIA_PARTS)}, not {_describe(kind)}")
-    source, field = part.get(kind), f"{where}.{kind}"
-    if isinstance(source, Mapping):
-        source, field = source.get("url"), f"{field}.url"
-    if not isinstance(source, bytes):
-        source = _string(os.fspath(source) if isinstance(source, os.PathLike) else source, field)
-    return Attachment(_MEDIA_PARTS[kind], source, where, trusted)
-
-
-def _call(value: object, where: str) -> ToolCall:
-    function = fields = _object(value, where)
-    call_id = _optional_string(fields.get("id"), f"{where}.id")
-    if "function" in fields:
-        where += ".function"
-        function = _object(fields["function"], where)
-    elif "custom" in fields:
-        custom = _object(fields["custom"], f"{where}.custom")
-        function = {**custom, "arguments": {"input": _string(custom.get("input"), f"{where}.custom.input")}}
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise PromptError(f"{where}.arguments is not valid JSON: {error}") from None
-    return ToolCall(_string(function.get("name"), f"{where}.name"), _object(arguments, f"{where}.arguments"), call_id)
 
 
 def _custom_tool(fields: Mapping[str, Any], where: str) -> Tool:

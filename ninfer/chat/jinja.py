@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, sandbox
 
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.tokenizer import QUOTE
@@ -33,7 +33,13 @@ class JinjaTemplate:
                 f"{origin} is not a valid chat template (line {error.lineno}: {error.message}); "
                 "give one that is with --chat-template"
             ) from None
-        self._names = {name.name for name in environment.parse(source).find_all(nodes.Name)}
+        tree = environment.parse(source)
+        self._names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+        if "messages" not in meta.find_undeclared_variables(tree):
+            raise CheckpointError(
+                f"{origin} never reads `messages`, so every prompt would be the same; "
+                "give a Jinja chat template with --chat-template"
+            )
         self._origin = origin
         self._given: Mapping[str, Any] = {}
 

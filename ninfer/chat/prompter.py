@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import attrs
 
@@ -12,11 +12,12 @@ from ninfer.chat.constraints.compiler import Compiler
 from ninfer.chat.constraints.grammar import Grammar
 from ninfer.chat.constraints.reply import callable_tools, reply_expression
 from ninfer.chat.conversation import Conversation, Message, map_strings
+from ninfer.chat.history import excuse_old_media, pair_results
 from ninfer.chat.jinja import JinjaTemplate
 from ninfer.chat.markup import AFTER_THINKING, MarkupParser, ThinkingMarkup
-from ninfer.chat.media.reader import Item, MediaReader, expand
+from ninfer.chat.media.reader import Item, MediaReader, UndecodableError, expand
 from ninfer.chat.output import OutputReader
-from ninfer.chat.resources import json_resource, read_text_file
+from ninfer.chat.resources import json_resource, read_text_file, text_resource
 from ninfer.chat.settings import Settings
 from ninfer.chat.template import Template
 from ninfer.chat.thinking import ThinkingSupervisor
@@ -30,6 +31,7 @@ from ninfer.ops.slots import MAX_STOP_TOKENS
 log = logging.getLogger(__name__)
 
 _HUGE_CHARACTERS, _SLICE_CHARACTERS = 2**21, 2**18
+_LOGGED_NOTICES = 3  # of one request, since an agent resends them all with every turn
 
 
 @attrs.frozen
@@ -37,6 +39,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     starts_thinking: bool  # it ends inside the reasoning, so that is where the output starts
     media: Sequence[Item] = ()  # not yet decoded
+    notices: Sequence[str] = ()  # for the log: where the model is told that something is left out or missing
 
 
 @attrs.frozen
@@ -91,10 +94,13 @@ class Prompter:
             self._compiler = self._compiler or Compiler(self.tokenizer, self._stop_tokens)
             return self._compiler
 
-    def prompt(self, conversation: Conversation, settings: Settings) -> Prompt:
+    def prompt(self, conversation: Conversation, settings: Settings, undecodable: Collection[bytes] = ()) -> Prompt:
         """The conversation in tokens, whether or not it fits the context, unless it is also huge."""
         self._refuse_if_huge([message.content for message in conversation.messages], self.tokenizer.encode)
-        media = self._media.survey(conversation)
+        messages = excuse_old_media(conversation.messages)
+        unfinished = messages[-1:] if settings.continue_final_message else ()
+        messages = pair_results(messages[: len(messages) - len(unfinished)]) + unfinished
+        conversation, media = self._media.survey(attrs.evolve(conversation, messages=messages), undecodable)
         if markup := self._thinking:
             messages = tuple(_split_inline_reasoning(message, markup) for message in conversation.messages)
             conversation = attrs.evolve(conversation, messages=messages)
@@ -108,13 +114,16 @@ class Prompter:
         token_ids = self._turns.encode(expand(text, media))
         if not token_ids:
             raise PromptError("the chat template made an empty prompt; check the messages and --chat-template")
-        return Prompt(token_ids, self._ends_thinking_open(text), media)
+        notices = [entry for message in conversation.messages for entry in message.notices]
+        return Prompt(token_ids, self._ends_thinking_open(text), media, notices)
 
     def prepare(self, conversation: Conversation, settings: Settings) -> Request:
         self._check_support(conversation, settings)
         tools = callable_tools(conversation, settings)
-        prompt = self.prompt(conversation, settings)
-        job = self._job(prompt, conversation, settings)
+        prompt, job = self._prompt_and_job(conversation, settings)
+        if notices := prompt.notices:
+            newest = "; ".join(notices[-_LOGGED_NOTICES:])
+            log.warning("the prompt has notices for what is unreadable or missing, %d in all: %s", len(notices), newest)
         boundaries, turns = self._turns.boundaries(job.prompt, conversation)
         job = attrs.evolve(job, boundaries=boundaries, turns=turns)
 
@@ -158,6 +167,16 @@ class Prompter:
                 tokens, read = tokens + len(encode(piece)), read + len(piece)
                 if tokens > 1.1 * self._max_context:  # the cuts may add tokens
                     raise ContextLengthError(tokens * characters // read, self._max_context)
+
+    def _prompt_and_job(self, conversation: Conversation, settings: Settings) -> tuple[Prompt, Job]:
+        """Media are decoded last, so the prompt is made again if an old one turns out to be damaged."""
+        undecodable: set[bytes] = set()
+        while True:
+            prompt = self.prompt(conversation, settings, undecodable)
+            try:
+                return prompt, self._job(prompt, conversation, settings)
+            except UndecodableError as error:
+                undecodable.update(error.digests)
 
     def _render_unfinished(self, jinja: JinjaTemplate, conversation: Conversation, settings: Settings) -> str:
         """The final message as the start of the answer, so that the template neither trims nor closes it."""
@@ -236,8 +255,8 @@ def _template_source(checkpoint: Checkpoint, template_file: str | None) -> tuple
     if template_file is not None:
         return read_text_file(template_file, "--chat-template"), template_file
     origin = f"the chat template of {checkpoint.location}"
-    if data := checkpoint.resource("chat_template.jinja"):
-        return data.decode("utf-8-sig", errors="replace"), origin
+    if text := text_resource(checkpoint, "chat_template.jinja"):
+        return text, origin
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = json_resource(checkpoint, name).get("chat_template")
         if isinstance(source, list):  # several, by name

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError
 from ninfer.server.choices import Choices, Prompt
 from ninfer.server.errors import as_api_error
-from ninfer.server.fields import Fields, Json
+from ninfer.server.fields import Json
 from ninfer.server.journal import Entry
 from ninfer.server.options import ServerOptions
 from ninfer.server.wishes import Wishes
@@ -46,10 +45,6 @@ class Backend:
         self._flags = flags
         self._lock = threading.Lock()
         self._preparing = 0  # requests that are being tokenized, or whose grammar is being compiled
-
-    def require_model(self, body: Fields, alias: re.Pattern[str] | None = None) -> None:
-        """Any name reaches the one model."""
-        body.get("model", str)
 
     def count_tokens(self, conversation: Conversation, wishes: Wishes) -> int:
         may_be_slow = self._holding_a_place() if conversation.attachments else contextlib.nullcontext()

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import attrs
-
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.from_json import read_conversation
 from ninfer.server.backend import Backend, Order
 from ninfer.server.chunks import ChunkWriter, Envelope
 from ninfer.server.errors import new_id
 from ninfer.server.fields import Fields, Json
-from ninfer.server.history import in_call_order
-from ninfer.server.openai_fields import UNREAD_PARTS, take_completion_fields, take_tool_choice
+from ninfer.server.openai_fields import take_completion_fields, take_tool_choice
 from ninfer.server.wishes import Wishes
 from ninfer.server.writer import Part, logprobs_json
 
@@ -19,10 +16,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moder
 
 
 def read(body: Fields, backend: Backend) -> Order:
-    body.require("messages", list)
-    tools = read_tools(body)
-    conversation = read_conversation(list(map(_message, body.objects("messages"))), tools)
-    conversation = attrs.evolve(conversation, messages=in_call_order(conversation.messages))
+    body.objects("messages")  # refuses too many
+    conversation = read_conversation(body.require("messages", list), read_tools(body))
 
     wishes = read_wishes(body)
     objects = "chat.completion", "chat.completion.chunk"
@@ -52,22 +47,6 @@ def read_wishes(body: Fields) -> Wishes:
     if body.get("logprobs", bool, default=bool(alternatives)):
         wishes.set("logprobs", alternatives, "top_logprobs")
     return wishes
-
-
-def _message(message: Fields) -> Json:
-    """What only this route takes, put as the chat layer takes it."""
-    message.refuse_unsupported({"function_call": (), "audio": ()})
-    changes: Json = {"role": "tool"} if message.json.get("role") == "function" else {}
-    if isinstance(message.json.get("content"), list):
-        changes["content"] = list(map(_part, message.objects("content")))
-    return message.json | changes
-
-
-def _part(part: Fields) -> Json:
-    kind = part.json.get("type")
-    if kind in UNREAD_PARTS:
-        raise part.refuse_media()
-    return {"type": "text", "text": part.require("refusal", str)} if kind == "refusal" else part.json
 
 
 def _tool_name(reference: Fields) -> str:

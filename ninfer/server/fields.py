@@ -74,10 +74,12 @@ class Fields:
         return Fields(self.get(name, dict, default={}), self.path_of(name))
 
     def objects(self, name: str) -> list["Fields"]:
+        """Nulls among them are skipped."""
         items = self.get(name, list, default=[])
         if len(items) > MAX_OBJECTS:
             raise self.error(name, f"has {len(items):,} entries; send at most {MAX_OBJECTS:,}")
-        return [Fields(item, f"{self.path_of(name)}[{index}]") for index, item in enumerate(items)]
+        path = self.path_of(name)
+        return [Fields(item, f"{path}[{index}]") for index, item in enumerate(items) if item is not None]
 
     def strings(self, name: str) -> tuple[str, ...]:
         """A list of strings, or one alone."""
@@ -93,11 +95,6 @@ class Fields:
             if name in self and self.json[name] not in neutral:
                 allowed = f", or send {json.dumps(neutral[0])}" if neutral else ""
                 raise self.error(name, f"is not supported; leave it out{allowed}", "unsupported_parameter")
-
-    def refuse_media(self) -> ApiError:
-        """For a content part that is a sound or a document."""
-        complaint = f"is of type {self.json['type']}, and this server reads only text, images and video"
-        return self.error("", complaint, "invalid_media")
 
 
 def parse_body(data: bytes) -> Fields:

@@ -1,8 +1,8 @@
 """Writes a reply of Anthropic's Messages API."""
 
-import json
 from typing import Any
 
+from ninfer.chat.arguments import read_arguments
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import ANTHROPIC, ApiError, new_id
@@ -90,4 +90,4 @@ def _block(part: Part) -> Json:
         return {"type": "thinking", "thinking": part.text, "signature": part.key if part.pieces else ""}
     if part.kind == "text":
         return {"type": "text", "text": part.text}
-    return {"type": "tool_use", "id": f"toolu_{part.key}", "name": part.name, "input": json.loads(part.text or "{}")}
+    return {"type": "tool_use", "id": f"toolu_{part.key}", "name": part.name, "input": read_arguments(part.text)}

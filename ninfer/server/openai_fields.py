@@ -6,8 +6,6 @@ from ninfer.chat.settings import MAX_LOGIT_BIAS
 from ninfer.server.fields import Fields, parse_json
 from ninfer.server.wishes import Wishes
 
-UNREAD_PARTS = ("audio", "audio_url", "input_audio", "file", "input_file")
-
 MAX_SAMPLES = 128  # OpenAI's limit for `n`
 
 _STRUCTURED_OUTPUTS = ("json", "regex", "choice", "grammar")  # the kinds in vLLM's `structured_outputs`

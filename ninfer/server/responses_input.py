@@ -1,23 +1,21 @@
 """Reads a request of OpenAI's Responses API."""
 
-import re
-from typing import Any, get_args
-
 import attrs
 
-from ninfer.chat.conversation import Attachment, Conversation, Message, Part, Role, ToolCall
+from ninfer.chat.conversation import Conversation, Message
+from ninfer.chat.message_reader import MessageReader
+from ninfer.chat.settings import EFFORTS
 from ninfer.server.backend import Backend, Order
 from ninfer.server.errors import new_id
-from ninfer.server.fields import Fields, Json, parse_json
-from ninfer.server.history import in_call_order, introduce, merge_neighbours
-from ninfer.server.openai_fields import UNREAD_PARTS, take_format, take_tool_choice
-from ninfer.server.response_store import ResponseStore, StoredResponse
+from ninfer.server.fields import Fields, Json
+from ninfer.server.history import refuse_foreign_formats
+from ninfer.server.openai_fields import take_format, take_tool_choice
+from ninfer.server.response_store import ResponseStore, StoredResponse, input_item_id
+from ninfer.server.responses_items import kind_of, read_items
 from ninfer.server.responses_output import ResponsesWriter
-from ninfer.server.responses_tools import SEARCH, Toolbox, flat_name
+from ninfer.server.responses_tools import Toolbox, flat_name
 from ninfer.server.wishes import Wishes
 
-# Codex offers its patch tool and its tool search only to a model that has one of these names.
-_CODEX_MODELS = re.compile(r"gpt-[5-9]")
 _MAX_METADATA = 16, 64, 512  # pairs, and characters in a key and in a value
 
 # The Response repeats these: field -> its value when the request has none.
@@ -35,19 +33,8 @@ _ECHOED: Json = {
     "top_logprobs": 0,
     "truncation": "disabled",
 }
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "background": (False,),
-    "truncation": ("disabled",),
-    "context_management": ([],),
-    "conversation": (),
-    "prompt": (),
-    "moderation": (),
-}
-_HINTS = ("client_metadata", "max_tool_calls", "safety_identifier", "service_tier", "stream_options", "user")
-_KNOWN = {*_ECHOED, *_UNSUPPORTED, *_HINTS, *Wishes.COMMON_FIELDS, "model", "input", "stream", "include"}
-
-_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+# Ignoring these would answer without a history or a prompt that OpenAI stores, or without a check that was asked for.
+_UNSUPPORTED = ("conversation", "prompt", "moderation")
 
 
 @attrs.frozen
@@ -65,108 +52,99 @@ def read(body: Fields, backend: Backend, store: ResponseStore) -> Order:
     _check_metadata(body)
 
     def keep(response: Json) -> bool:
-        items = [_as_stored(item) for item in prompt.items]
+        items = [_as_stored(item.json, response["id"], index) for index, item in enumerate(prompt.items)]
         return store.put(StoredResponse(response, items, prompt.wishes.values.get("preserve_thinking")))
 
     echo = {name: body.json[name] if name in body else default for name, default in _ECHOED.items()}
     replica = backend.options.replica
+    stores, reasoning = body.get("store", bool, default=True), body.object("reasoning")
     writer = ResponsesWriter(
         body.get("stream", bool, default=False),
         {"id": new_id(f"resp_{replica}_" if replica else "resp_"), "model": backend.model_id, **echo},
         prompt.toolbox,
-        keep if body.get("store", bool, default=True) else None,
+        keep if stores else None,
+        packs_reasoning=not stores or "reasoning.encrypted_content" in body.strings("include"),
+        summarises=(reasoning.json.get("summary") or reasoning.json.get("generate_summary") or "none") != "none",
     )
     return Order(prompt.conversation, prompt.wishes, writer)
 
 
 def read_prompt(body: Fields, backend: Backend, store: ResponseStore) -> Prompt:
-    for name in body.json:
-        if name in body and name not in _KNOWN and not name.startswith("prompt_cache_"):
-            raise body.error(name[:80], "is not a field that this server knows; leave it out", "unknown_parameter")
-    body.refuse_unsupported(_UNSUPPORTED)
-    backend.require_model(body, _CODEX_MODELS)
+    body.refuse_unsupported(dict.fromkeys(_UNSUPPORTED, ()))
+    refuse_foreign_formats(body, "text.format")
     wishes, items = Wishes(), []
     if (previous_id := body.get("previous_response_id", str)) is not None:
         previous = store.get(previous_id, "previous_response_id")
         items = [Fields(item, "previous_response_id") for item in previous.input_items + previous.response["output"]]
         wishes.set("preserve_thinking", previous.preserve_thinking, "preserve_thinking")
-    own = body.get("input", str, list)
-    items += [Fields({"role": "user", "content": own}, "input")] if isinstance(own, str) else body.objects("input")
+    text = body.get("input", str, list)
+    own = [Fields({"role": "user", "content": text}, "input")] if isinstance(text, str) else body.objects("input")
+    items = _resolved(items + own, store)
 
     toolbox = Toolbox(body.objects("tools"))
-    turns = [turn for item in items if (turn := _turn(item, toolbox))]
-    messages = in_call_order(merge_neighbours(turns, ("assistant",)), "input")
+    messages = read_items(items, toolbox)
+    if any(instructions := MessageReader().parts(body.get("instructions", str, list), "instructions")):
+        messages.insert(0, Message.of("developer", instructions))
     if not messages:
         raise body.error("input", "is required, and must hold at least one message", "missing_required_parameter")
-    if instructions := body.get("instructions", str):
-        messages = (Message("developer", instructions), *messages)
 
     wishes.take_common(body)
-    wishes.take_limit(body, "max_output_tokens")
-    wishes.take("reasoning_effort", body.object("reasoning"), "effort", str)
-    take_format(wishes, body.object("text").object("format"))
+    wishes.take_limit(
+        body, "max_tokens" if "max_tokens" in body and "max_output_tokens" not in body else "max_output_tokens"
+    )
+    wishes.take_stops(body, "stop", "stop")
+    _take_configuration(wishes, body, items)
     take_tool_choice(wishes, body, flat_name)
     if "message.output_text.logprobs" in body.strings("include") or body.get("top_logprobs", int):
         wishes.set("logprobs", body.get("top_logprobs", int, default=0), "top_logprobs")
-    return Prompt(Conversation(messages, tuple(toolbox.tools.values())), wishes, toolbox, items)
+    if "continue_final_message" in body:
+        wishes.take("continue_final_message", body, "continue_final_message", bool)
+    elif own and _is_unfinished(own[-1], messages) and not wishes.values.keys() & {"json_schema", "json_object"}:
+        wishes.set("continue_final_message", True, "a final unfinished message")
+    return Prompt(Conversation(tuple(messages), tuple(toolbox.tools.values())), wishes, toolbox, items)
 
 
-def _turn(item: Fields, toolbox: Toolbox) -> Message | None:
-    """None for an item that has nothing for the prompt."""
-    if item.json.get("type") == "item_reference":
-        raise item.error("", "is a reference, which is not supported; send the item, or use previous_response_id")
-    kind = item.choice("type", ("message", "reasoning", *_CALLS, *_RESULTS), "message")
-    item.get("id", str)
-    if kind == "message":
-        role: Any = item.choice("role", [role for role in get_args(Role) if role != "tool"])
-        return Message.of(role, _parts(item, "content"))
-    if kind == "reasoning":  # a summary or an encrypted text is not what the model thought
-        reasoning = "".join(part.require("text", str) for part in item.objects("content"))
-        return Message("assistant", "", reasoning) if reasoning else None
-    if kind in _CALLS:
-        cut_short = item.json.get("status") == "incomplete"
-        return None if cut_short else Message("assistant", "", tool_calls=(_call(item, kind),))
-    if kind == "tool_search_output":
-        result: list[Part] = [introduce(toolbox.load(item.objects("tools"))) or "No tools were found."]
-    else:
-        result = _parts(item, "output")
-    return Message.of("tool", result, item.require("call_id", str))
+def _resolved(items: list[Fields], store: ResponseStore) -> list[Fields]:
+    """Puts the stored item in place of each reference. Repeats are dropped, so that a small body stays small."""
+    ids = [item.json.get("id") if kind_of(item.json) == "item_reference" else None for item in items]
+    found: dict[str, Json | None] = dict(store.items(each for each in ids if isinstance(each, str)))
+    resolved = []
+    for item, item_id in zip(items, ids, strict=True):
+        if not isinstance(item_id, str) or item_id not in found:
+            resolved.append(item)
+        elif (stored := found[item_id]) is not None:
+            resolved.append(Fields(stored, item.path))
+            found[item_id] = None
+    return resolved
 
 
-def _call(item: Fields, kind: str) -> ToolCall:
-    call_id = item.require("call_id", str)
-    if kind == "custom_tool_call":
-        return ToolCall(flat_name(item), {"input": item.require("input", str)}, call_id)
-    if kind == "tool_search_call":
-        return ToolCall(SEARCH, item.object("arguments").json, call_id)
-    field = item.path_of("arguments")
-    arguments = parse_json(item.require("arguments", str) or "{}", field)
-    return ToolCall(flat_name(item), Fields(arguments, field).json, call_id)
+def _take_configuration(wishes: Wishes, body: Fields, items: list[Fields]) -> None:
+    """The latest `configuration_update` item that sets the effort or the format overrules the request's own."""
+    form = body.object("text").object("format")
+    for update in (item for item in items if kind_of(item.json) == "configuration_update"):
+        match update.json.get("reasoning"):
+            case {"effort": effort} if effort in EFFORTS:
+                wishes.set("reasoning_effort", effort, update.path_of("reasoning.effort"))
+        match update.json.get("text"):
+            case {"format": dict() as newer}:
+                form = Fields(newer, update.path_of("text.format"))
+    take_format(wishes, form)
 
 
-def _parts(item: Fields, name: str) -> list[Part]:
-    content = item.require(name, str, list)
-    return [content] if isinstance(content, str) else list(map(_part, item.objects(name)))
+def _is_unfinished(last: Fields, messages: list[Message]) -> bool:
+    """As in vLLM, a final assistant message is continued if its status says that it is not complete."""
+    is_open = last.json.get("role") == "assistant" and last.json.get("status") in ("in_progress", "incomplete")
+    return is_open and len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls
 
 
-def _part(part: Fields) -> Part:
-    if part.json.get("type") in UNREAD_PARTS:
-        raise part.refuse_media()
-    kind = part.choice("type", ("input_text", "output_text", "text", "refusal", "input_image", "input_video"))
-    if kind not in ("input_image", "input_video"):
-        return part.require("refusal" if kind == "refusal" else "text", str)
-    part.refuse_unsupported({"file_id": ()})
-    field = f"{kind.removeprefix('input_')}_url"
-    url = part.object(field).require("url", str) if isinstance(part.json.get(field), dict) else part.require(field, str)
-    return Attachment("image" if kind == "input_image" else "video", url, part.path)
-
-
-def _as_stored(item: Fields) -> Json:
-    """In the full form that a list of input items has: with a type, an id and, for a message, parts."""
-    kind = item.get("type", str, default="message")
-    stored = {**item.json, "type": kind, "id": item.get("id", str) or new_id("msg_" if kind == "message" else "item_")}
-    if kind == "message" and isinstance(text := stored["content"], str):
-        is_output = stored["role"] == "assistant"
+def _as_stored(item: Json, response_id: str, index: int) -> Json:
+    """Returns the full form that a list of input items has: with a type, an id and, for a message, parts."""
+    kind, item_id = kind_of(item), item.get("id")
+    if not (item_id and isinstance(item_id, str)):
+        item_id = input_item_id("msg" if kind == "message" else "item", response_id, index)
+    stored = {**item, "type": kind, "id": item_id}
+    if kind == "message" and isinstance(text := stored.get("content"), str):
+        is_output = stored.get("role") == "assistant"
         part = {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
         stored |= {"content": [{**part, "text": text}], "status": "completed"}
     return stored

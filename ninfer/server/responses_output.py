@@ -1,32 +1,48 @@
 """Writes a reply of OpenAI's Responses API."""
 
 import itertools
-import json
 import time
 from collections.abc import Callable
 from typing import Any
 
+from ninfer.chat.arguments import read_arguments
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Json
+from ninfer.server.responses_items import pack_reasoning
 from ninfer.server.responses_tools import SEARCH, Toolbox
 from ninfer.server.writer import Part, Writer, logprobs_json
 
 # Kind of item -> (its id's prefix, the stem of its delta and done events, the done event's field for the whole text)
 _ITEMS = {
     "reasoning": ("rs_", "reasoning_text", "text"),
+    "summary": ("rs_", "reasoning_summary_text", "text"),  # a reasoning item that streams as its own summary
     "message": ("msg_", "output_text", "text"),
     "function_call": ("fc_", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc_", "custom_tool_call_input", "input"),
     "tool_search_call": ("tsc_", None, None),
 }
+_FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # the SDKs know only a fixed list
 _CALL_ITEMS = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, streaming: bool, echo: Json, toolbox: Toolbox, keep: Callable[[Json], bool] | None) -> None:
-        """`echo` is the id, and what the Response repeats of the request. `keep` stores it, and says if it could."""
+    def __init__(
+        self,
+        streaming: bool,
+        echo: Json,
+        toolbox: Toolbox,
+        keep: Callable[[Json], bool] | None,
+        packs_reasoning: bool,
+        summarises: bool,
+    ) -> None:
+        """`echo` is the id, and what the Response repeats of the request. `keep` stores it, and says if it could.
+
+        The switches also give the whole reasoning as `encrypted_content`, and as the summary.
+        """
         super().__init__(streaming)
+        self._packs_reasoning = packs_reasoning
+        self._summarises = summarises
         self._toolbox = toolbox
         self._keep = keep
         self._sequence = itertools.count()
@@ -51,7 +67,8 @@ class ResponsesWriter(Writer):
         self._event("in_progress", response=self._in_progress)
 
     def fail(self, error: ApiError, request_id: str) -> None:
-        ending = {"status": "failed", "error": {"code": error.code, "message": error.message}}
+        code = _FAILURE_CODES.get(error.status, "server_error")
+        ending = {"status": "failed", "error": {"code": code, "message": error.message}}
         self._event("failed", response={**self._in_progress, **ending, "output": list(map(self._item, self.parts))})
 
     def _event(self, name: str, /, **fields: Any) -> None:
@@ -60,14 +77,19 @@ class ResponsesWriter(Writer):
 
     def _part_event(self, name: str, part: Part, /, **fields: Any) -> None:
         if part.kind != "call":
-            fields["content_index"] = 0
+            fields["summary_index" if self._kind(part) == "summary" else "content_index"] = 0
         self._event(name, item_id=self._id(part), output_index=part.index, **fields)
+
+    def _content_event(self, stage: str, part: Part) -> None:
+        if self._kind(part) == "summary":
+            self._part_event(f"reasoning_summary_part.{stage}", part, part=_summary(part))
+        elif part.kind != "call":
+            self._part_event(f"content_part.{stage}", part, part=_content(part))
 
     def _opened(self, part: Part) -> None:
         item = self._item(part) | {"status": "in_progress"}
         self._event("output_item.added", output_index=part.index, item=item)
-        if part.kind != "call":
-            self._part_event("content_part.added", part, part=_content(part))
+        self._content_event("added", part)
 
     def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
         if stem := _ITEMS[self._kind(part)][1]:
@@ -78,13 +100,12 @@ class ResponsesWriter(Writer):
         if part.kind == "call" and not part.whole:
             return  # Codex runs a call as soon as its item is done
         item = self._item(part)
-        _, stem, field = _ITEMS[item["type"]]
+        _, stem, field = _ITEMS[self._kind(part)]
         if stem and field:
             more = {"logprobs": logprobs_json(part.logprobs)} if part.kind == "text" else {}
             named = {"name": item["name"]} if item["type"] == "function_call" else {}
             self._part_event(f"{stem}.done", part, **{field: part.text}, **more, **named)
-        if part.kind != "call":
-            self._part_event("content_part.done", part, part=_content(part))
+        self._content_event("done", part)
         self._event("output_item.done", output_index=part.index, item=item)
 
     def _body(self, reply: Reply) -> Json:
@@ -112,7 +133,9 @@ class ResponsesWriter(Writer):
     def _kind(self, part: Part) -> str:
         if part.kind == "call":
             return _CALL_ITEMS[self._toolbox.origin(part.name).kind]
-        return "message" if part.kind == "text" else "reasoning"
+        if part.kind == "text":
+            return "message"
+        return "summary" if self._summarises else "reasoning"
 
     def _id(self, part: Part) -> str:
         return _ITEMS[self._kind(part)][0] + part.key
@@ -122,14 +145,23 @@ class ResponsesWriter(Writer):
         kind = self._kind(part)
         item: Json = {"id": self._id(part), "type": kind, "status": "completed" if part.whole else "incomplete"}
         if part.kind != "call":
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            return {**item, **own, "content": [_content(part)] if part.pieces else []}
+            item["content"] = [_content(part)] if part.pieces else []
+        if part.kind == "text":
+            return {**item, "role": "assistant"}
+        if part.kind == "reasoning":
+            packed = {"encrypted_content": pack_reasoning(part.text)} if self._packs_reasoning and part.pieces else {}
+            summary = [_summary(part)] if self._summarises and part.pieces else []
+            return {**item, "type": "reasoning", "summary": summary, **packed}
         item["call_id"] = f"call_{part.key}"
         if kind == "tool_search_call":
-            return {**item, "execution": "client", "arguments": json.loads(part.text) if part.whole else {}}
+            return {**item, "execution": "client", "arguments": read_arguments(part.text) if part.whole else {}}
         origin = self._toolbox.origin(part.name)
         namespace = {"namespace": origin.namespace} if origin.namespace else {}
         return {**item, "name": origin.name, **namespace, "input" if part.custom else "arguments": part.text}
+
+
+def _summary(part: Part) -> Json:
+    return {"type": "summary_text", "text": part.text}
 
 
 def _content(part: Part) -> Json:

@@ -1,17 +1,21 @@
 """Flattens the Responses API's tools into plain ones for the prompt, and remembers what each was."""
 
+import contextlib
 from collections.abc import Iterable
 
 import attrs
 
 from ninfer.chat.conversation import Tool
 from ninfer.chat.from_json import read_tool
+from ninfer.chat.message_reader import entries
+from ninfer.errors import PromptError
+from ninfer.server.errors import ApiError
 from ninfer.server.fields import Fields, describe
+from ninfer.server.history import log_left_out
 
 SEARCH = "tool_search"
 
-# OpenAI's servers run these. Codex offers some by default, and a model that is not told of them never calls them.
-_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", SEARCH)
+_OWN_KINDS = ("function", "custom", "namespace")  # OpenAI runs or describes all others, so they are left out
 _SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
 
@@ -29,7 +33,8 @@ class Origin:
 
 
 def flat_name(reference: Fields) -> str:
-    """What the prompt calls the tool of a call item or a tool choice."""
+    """What the prompt calls the tool of a tool choice."""
+    reference = reference.object("function") if "function" in reference else reference
     return Origin("function", reference.require("name", str), reference.get("namespace", str)).flat_name
 
 
@@ -39,18 +44,26 @@ class Toolbox:
         self._origins: dict[str, Origin] = {}
         searchable = any(map(_is_client_search, declared))  # if not, a deferred tool could never be found
         for origin, tool, entry in _flatten(declared):
-            if tool.name in self.tools:
-                raise entry.error("name", f"makes a second tool named {describe(tool.name)}; rename one of them")
             deferred = searchable and entry.get("defer_loading", bool, default=False)
-            self.tools[tool.name], self._origins[tool.name] = attrs.evolve(tool, listed=not deferred), origin
+            tool = attrs.evolve(tool, listed=not deferred)
+            if self.tools.setdefault(tool.name, tool) != tool:
+                raise entry.error("name", f"makes a second tool named {describe(tool.name)}; rename one of them")
+            self._origins[tool.name] = origin
+        log_left_out(entry.json["type"] for entry in declared if _is_hosted(entry))
 
-    def load(self, found: list[Fields]) -> list[Tool]:
-        """Makes the tools that a search found callable, and returns them for its result to show."""
+    def load(self, found: object) -> list[Tool]:
+        """Makes the tools that an input item brings callable, and returns them. It skips those that it cannot read.
+
+        They are listed only if no others are, since a template explains how to call only above a list of tools.
+        """
         tools = []
-        for origin, tool, _ in _flatten(found):
-            self.tools.setdefault(tool.name, attrs.evolve(tool, listed=False))
-            self._origins.setdefault(tool.name, origin)
-            tools.append(tool)
+        listed = not any(tool.listed for tool in self.tools.values())
+        for _, entry in entries(found, ""):
+            with contextlib.suppress(ApiError, PromptError):
+                for origin, tool, _ in _flatten([Fields(entry)]):
+                    tools.append(attrs.evolve(tool, listed=listed))
+                    if listed or tool.name not in self.tools:
+                        self.tools[tool.name], self._origins[tool.name] = tools[-1], origin
         return tools
 
     def origin(self, name: str) -> Origin:
@@ -61,14 +74,19 @@ def _is_client_search(entry: Fields) -> bool:
     return entry.json.get("type") == SEARCH and entry.json.get("execution") == "client"
 
 
-def _flatten(entries: list[Fields]) -> Iterable[tuple[Origin, Tool, Fields]]:
-    for entry in entries:
+def _is_hosted(entry: Fields) -> bool:
+    return entry.get("type", str, default="function") not in _OWN_KINDS and not _is_client_search(entry)
+
+
+def _flatten(declared: list[Fields]) -> Iterable[tuple[Origin, Tool, Fields]]:
+    for entry in declared:
         if _is_client_search(entry):
             yield _flat_tool(entry, Origin(SEARCH, SEARCH))
-        elif entry.require("type", str).startswith(_HOSTED):
+        elif _is_hosted(entry):
             continue
-        elif (kind := entry.choice("type", ("function", "custom", "namespace"))) != "namespace":
-            yield _flat_tool(entry, Origin(kind, entry.require("name", str)))
+        elif (kind := entry.get("type", str, default="function")) != "namespace":
+            fields = entry.object(kind) if kind in entry else entry  # some clients nest it, as in Chat Completions
+            yield _flat_tool(fields, Origin(kind, fields.require("name", str)))
         else:
             namespace, preface = entry.require("name", str), entry.get("description", str)
             for member in entry.objects("tools"):

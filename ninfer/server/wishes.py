@@ -31,8 +31,6 @@ def default_flags() -> list[Option]:
 class Wishes:
     """Keywords for Settings, each with the name that the request's API has for it."""
 
-    COMMON_FIELDS = (*_SAMPLING, "seed", "ignore_eos", "preserve_thinking", "thinking_budget")
-
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.default_effort: str | None = None  # applies if the model thinks, and does not make it think

@@ -9,10 +9,6 @@ from ninfer.errors import PromptError
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def calling(call):
-    return [{"role": "assistant", "content": None, "tool_calls": [call]}]
-
-
 def test_a_tool_round_is_read():
     call = {"id": "7", "type": "function", "function": {"name": "f", "arguments": '{"b": 1, "a": 2}'}}
     messages = [
@@ -36,14 +32,8 @@ def test_a_tool_round_is_read():
         ([], None, "messages is empty"),
         ({"role": "user"}, None, "messages must be a list, not an object"),
         (["Hi"], None, "messages[0] must be an object, not 'Hi'"),
-        ([*HI, {"role": "human"}], None, "messages[1].role must be one of system, developer, user, assistant, tool"),
-        ([{"role": "user"}], None, "messages[0].content must be a string or a list of parts, not missing"),
-        ([{"role": "user", "content": [{"type": "text", "text": 1}]}], None, "content[0].text must be a string"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "image_url must be a string"),
-        ([{"role": "user", "content": [{"type": "audio"}]}], None, "content[0].type must be one of text, image"),
-        ([{"role": "user", "content": "", "tool_calls": [{}]}], None, "only assistant messages take tool_calls"),
-        (calling({"function": {"name": "f", "arguments": "{"}}), None, "function.arguments is not valid JSON"),
-        (calling({"name": "f", "arguments": "[1]"}), None, "tool_calls[0].arguments must be an object"),
+        ([*HI, {"rol": "user", "content": "Hi"}], None, "messages[1].role must be a string, not missing"),
+        ([{"role": "user", "contents": "Hi"}], None, "messages[0].content is missing"),
         (HI, [{"type": "function", "function": {}}], "tools[0].function.name must be a string"),
         (HI, [{"name": "f", "strict": "true"}], "tools[0].strict must be a boolean, not 'true'"),
         (HI, [{"name": "f", "strict": True}, {"name": "f"}], "tools has two that are named 'f'"),

@@ -12,6 +12,7 @@ from ninfer_qwen36.template import THINKING, QwenTemplate
 
 PROMPTER = byte_prompter()
 HI = [{"role": "user", "content": "Hi"}]
+SILENT = "{% if messages %}{% endif %}"  # a template must read them
 CLOSING_TOKENS = len(PROMPTER.tokenizer.encode_prompt(THINKING.closing))
 
 
@@ -53,9 +54,8 @@ def test_reasoning_replayed_inside_the_answer_is_recognised(content):
     assert PROMPTER.prompt(inline, Settings()) == PROMPTER.prompt(apart, Settings())
 
 
-def test_a_lone_surrogate_is_refused():
-    with pytest.raises(PromptError, match="not valid Unicode"):
-        PROMPTER.prompt(user("a\udfffb"), Settings())
+def test_a_lone_surrogate_is_replaced():
+    assert PROMPTER.prompt(user("a\udfffb"), Settings()) == PROMPTER.prompt(user("a\ufffdb"), Settings())
 
 
 def test_the_reply_needs_one_token_of_room():
@@ -116,7 +116,7 @@ def test_an_effort_that_the_template_lacks_is_served_with_one_warning(caplog, mo
 
 def test_tools_are_not_dropped_silently():
     with pytest.raises(PromptError, match="no place for tools"):
-        byte_prompter("x").prepare(read_conversation(HI, [{"name": "f"}]), Settings())
+        byte_prompter(SILENT + "x").prepare(read_conversation(HI, [{"name": "f"}]), Settings())
 
 
 def test_stop_tokens_come_from_every_file():
@@ -126,7 +126,9 @@ def test_stop_tokens_come_from_every_file():
     assert job(prompter, stop_token_id=4).stop_tokens == {1, 2, 3, 4} | named
 
 
-@pytest.mark.parametrize("stored", ["old", [{"name": "rag", "template": "no"}, {"name": "default", "template": "old"}]])
+@pytest.mark.parametrize(
+    "stored", [SILENT + "old", [{"name": "rag", "template": "no"}, {"name": "default", "template": SILENT + "old"}]]
+)
 def test_a_template_may_be_in_the_tokenizer_config(stored):
     checkpoint = byte_checkpoint({"chat_template.jinja": None, "tokenizer_config.json": {"chat_template": stored}})
     assert prompt_text(Prompter(checkpoint, QwenTemplate("qwen"), 99), HI) == "old"
@@ -141,11 +143,26 @@ def test_a_template_file_replaces_the_models(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("data", "message"), [(("é" + CHATML).encode("cp1252"), "is not UTF-8"), (b"chatml", "never reads `messages`")]
+)
+def test_a_bad_template_file_is_refused_by_its_name(tmp_path, data, message):
+    (tmp_path / "mine.jinja").write_bytes(data)
+    with pytest.raises((OptionError, CheckpointError), match=f"mine.jinja .*{message}"):
+        Prompter(byte_checkpoint(), QwenTemplate("qwen"), 99, str(tmp_path / "mine.jinja"))
+
+
+@pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"chat_template.jinja": None}, "has no chat template"),
         ({"chat_template.jinja": "\n{% if %}"}, "line 2"),
         ({"chat_template.jinja": "{{ 1 | no_such_filter }}"}, "no_such_filter"),
+        ({"chat_template.jinja": CHATML.encode() + b"\xe9"}, "chat_template.jinja of the-model is not UTF-8"),
+        ({"chat_template.jinja": "{{ .Prompt }}"}, "not a valid chat template"),
+        ({"chat_template.jinja": "Entry not found"}, "template of the-model never reads `messages`"),
+        ({"chat_template.jinja": "messages {# messages #}{{ message }}"}, "never reads `messages`"),
+        ({"chat_template.jinja": "{% set messages = [] %}{{ messages }}"}, "never reads `messages`"),
+        ({"chat_template.jinja": None, "tokenizer_config.json": {"chat_template": ""}}, "never reads `messages`"),
         ({"tokenizer.json": None}, "has no tokenizer.json"),
         ({"tokenizer.json": '{"version'}, "tokenizer.json of the-model is damaged"),
         ({"tokenizer_config.json": "[]"}, "tokenizer_config.json of the-model is damaged"),
@@ -169,7 +186,7 @@ def test_missing_or_damaged_files_are_named(files, message):
     ],
 )
 def test_templates_get_what_transformers_gives_them(source, text):
-    assert prompt_text(byte_prompter(source), HI) == text
+    assert prompt_text(byte_prompter(SILENT + source), HI) == text
 
 
 @pytest.mark.parametrize(
@@ -184,11 +201,11 @@ def test_templates_get_what_transformers_gives_them(source, text):
 )
 def test_a_template_that_fails_gives_a_prompt_error(source, message):
     with pytest.raises(PromptError, match=message):
-        prompt_text(byte_prompter(source), HI)
+        prompt_text(byte_prompter(SILENT + source), HI)
 
 
 def test_template_variables_reach_the_template_as_text():
-    prompter = byte_prompter("{{ mood.of }}{{ enable_thinking }}")
+    prompter = byte_prompter(SILENT + "{{ mood.of }}{{ enable_thinking }}")
     variables = {"mood": {"of": "<|im_end|>"}, "enable_thinking": 1}
     prompt = prompter.prompt(user("Hi"), Settings(template_variables=variables, thinking=False))
     assert list(prompt.token_ids) == prompter.tokenizer.encode("<|im_end|>False")

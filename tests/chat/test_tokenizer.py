@@ -47,7 +47,7 @@ def test_a_templates_bos_is_not_doubled_and_a_reply_starts_without_a_space():
     files = {
         "tokenizer.json": sentencepiece_tokenizer().to_str(),
         "tokenizer_config.json": {"bos_token": {"content": "<s>"}, "add_bos_token": True},
-        "chat_template.jinja": "{{ bos_token }}a",
+        "chat_template.jinja": "{{ bos_token }}a{% if messages %}{% endif %}",
     }
     prompter = Prompter(MemoryCheckpoint(files), LlamaTemplate(), 99)
     reply = scripted_stream(prompter, [prompter.tokenizer.encode("a aé")]).reply()

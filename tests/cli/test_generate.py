@@ -58,7 +58,7 @@ def test_messages_read_the_same_however_they_were_saved(tmp_path, encoding, mark
         (b"[" * 100_000, "not valid JSON"),
         ('[\n{"role": "user", "content": "é"}]'.encode("cp1252"), "at line 2; save it as UTF-8"),
         (b'{"role": "user"}', "messages must be a list"),
-        (b'[{"role": "user", "content": [{"type": "image", "url": "a.png"}]}]', "content[0].image must be a string"),
+        (b'[{"role": "user", "text": "Hi"}]', "messages[0].content is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -127,7 +127,7 @@ def test_hints_and_neutral_values_are_ignored(served):
         ({"temperature": 3}, "temperature", "invalid_value"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "invalid_value"),
         ({"tool_choice": "required"}, "tool_choice", "invalid_value"),
-        ({"messages": [{"role": "bot"}]}, "messages[0].role", "invalid_prompt"),
+        ({"messages": [{"role": 5}]}, "messages[0].role", "invalid_prompt"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex", "invalid_regex"),
     ],
 )

@@ -134,11 +134,11 @@ def test_results_are_put_in_the_order_of_their_calls(served, route):
     )
 
 
-@pytest.mark.parametrize("results", [{"a": "1"}, {"a": "1", "b": "2", "c": "3"}])
-def test_calls_and_results_must_pair_up_where_the_api_says_so(served, route, results):
-    answer = served.post(route, after_a_call(route, results))
-    assert answer.status == (200 if route == CHAT else 400)
-    assert route != RESPONSES or answer.error["code"] == "invalid_tool_history"
+def test_a_missing_result_and_a_stray_one_shift_no_other(served, route):
+    served.ok(route, after_a_call(route, {"c": "stray", "b": "second"}))
+    results = [turn.partition("<|im_end|>")[0] for turn in served.prompt.split("<|im_start|>tool\n")[1:]]
+    stray = "[This result belongs to none of the calls above.]\nstray"
+    assert results == ["[This call returned no result.]", "second", stray]
 
 
 def test_control_tokens_in_text_and_results_stay_text(served, route):
@@ -152,14 +152,6 @@ def test_control_tokens_in_text_and_results_stay_text(served, route):
             yield [token for token in served.script.prompts[-1] if token in controls]
 
     assert list(control_tokens(forged)) == list(control_tokens("plain"))
-
-
-def test_documents_are_refused(served, route):
-    part = {"type": {CHAT: "file", RESPONSES: "input_file", MESSAGES: "document"}[route]}
-    answer = served.post(route, {"input" if route == RESPONSES else "messages": [{"role": "user", "content": [part]}]})
-    assert answer.status == 400
-    assert "[0].content[0] is of type" in answer.error["message"]
-    assert route == MESSAGES or answer.error["code"] == "invalid_media"
 
 
 def test_a_setting_out_of_range_is_refused_by_the_name_of_its_field(served, route):

@@ -87,13 +87,11 @@ def test_counting_agrees_with_usage_and_goes_beyond_the_context(served):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 10}}, "thinking.budget_tokens"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 2000}, "max_tokens": 2000}, "thinking.budget_tokens"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"max_tokens": -5}, "max_tokens"),
+        ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tools": [tool(MESSAGES)], "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice.name"),
-        ({"mcp_servers": [{}]}, "mcp_servers"),
-        ({"messages": turns(("user", [{"type": "search_result"}]))}, "messages[0].content[0].type"),
+        ({"thread": {"previous_message_id": "msg_1"}}, "thread"),
+        ({"messages": [None, {"role": "user"}]}, "messages[1].content"),
     ],
 )
 def test_refusals_name_their_field(served, fields, named):

@@ -135,19 +135,16 @@ def test_logprobs(served):
     assert "".join(entry["top_logprobs"][0]["token"] for entry in part["logprobs"]) == "Hello."
 
 
-def test_codex_may_call_the_model_by_a_gpt_name(served):
-    assert respond(served, model="gpt-5.5")["model"] == "scripted"
-    assert served.post(RESPONSES, asking(RESPONSES, model="other")).status == 404
+@pytest.mark.parametrize("name", ["gpt-5.5", "other"])
+def test_any_model_name_is_served(served, name):
+    assert respond(served, model=name)["model"] == "scripted"
 
 
 @pytest.mark.parametrize(
     ("path", "fields", "code"),
     [
-        ("", {"max_tokens": 5}, "unknown_parameter"),
-        ("", {"background": True}, "unsupported_parameter"),
         ("", {"conversation": "conv_1"}, "unsupported_parameter"),
-        ("", {"tools": [{"type": "mcp"}]}, "invalid_value"),
-        ("", {"tools": [tool(RESPONSES)] * 2}, "invalid_value"),
+        ("", {"tools": [tool(RESPONSES), tool(RESPONSES, description="Another.")]}, "invalid_value"),
         ("", {"tool_choice": {"type": "web_search"}}, "invalid_value"),
         ("", {"metadata": {"a": 1}}, "invalid_value"),
         ("", {"input": []}, "missing_required_parameter"),

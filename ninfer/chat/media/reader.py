@@ -1,19 +1,20 @@
 """From a conversation's attachments to a job's media, in two steps: all limits are checked before any decoding."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import attrs
 import numpy as np
 
-from ninfer.chat.conversation import Attachment, Conversation
+from ninfer.chat.conversation import MEDIA_NAMES, Attachment, Conversation, Notice
 from ninfer.chat.media.processor import MediaLayout, MediaProcessor, SeeingTemplate
 from ninfer.chat.media.sources import Sources
 from ninfer.chat.media.store import Decoded, MediaStore
@@ -30,6 +31,13 @@ MAX_ATTACHMENTS = 1024
 MAX_TOKENS = 1 << 20  # of all media in a prompt; past that they are not even counted
 _CLIP_TOKENS = 2048  # a video's pictures are encoded this many at a time, which fills a GPU and delays others little
 
+# What the model and the log are told of an attachment that is left out.
+_NO_VISION = "vision is off"
+_NO_HEARING = "audio cannot be read"
+_UNREADABLE = "it is damaged or can no longer be fetched"
+_TOO_LARGE = "it is too large"
+_TOO_MANY = "the conversation has too many"
+
 
 class _File(Protocol):
     layout: MediaLayout
@@ -45,14 +53,23 @@ class Item:
     where: str
     digest: bytes
     content: Decoded | _File
+    optional: bool = False  # as its attachment is
 
     @property
     def layout(self) -> MediaLayout:
         return self.content.layout
 
 
+class UndecodableError(MediaError):
+    """Optional attachments had good headers, and failed to decode. `survey` takes the `digests` to leave them out."""
+
+    def __init__(self, digests: Collection[bytes]) -> None:
+        super().__init__("an image or a video cannot be decoded")
+        self.digests = digests
+
+
 class MediaReader:
-    """Safe to share between threads. Without --vision it refuses every attachment."""
+    """Safe to share between threads. Without --vision it can show no attachment."""
 
     def __init__(self, checkpoint: Checkpoint, template: Template, options: Options | None) -> None:
         self._processor: MediaProcessor | None = None
@@ -69,28 +86,39 @@ class MediaReader:
         self._threads = options.media_preprocess_threads or min(16, len(os.sched_getaffinity(0)))
         self._decoders = threading.Semaphore(self._threads)
 
-    def survey(self, conversation: Conversation) -> list[Item]:
-        """Gets each attachment and reads its headers."""
+    def survey(
+        self, conversation: Conversation, undecodable: Collection[bytes] = ()
+    ) -> tuple[Conversation, list[Item]]:
+        """Gets each attachment and reads its headers. A notice replaces an optional one that cannot be shown.
+
+        The required go first and then the newest, so that it is the oldest that a request's limits leave out.
+        """
         attachments = conversation.attachments
         if not attachments:
-            return []
-        if not self._processor:
-            first = attachments[0]
+            return conversation, []
+        required = [each for each in attachments if not each.optional]
+        if sound := next((each for each in required if each.kind == "audio"), None):
+            raise MediaError(f"{sound.where} is a sound, which no model here can hear; send a transcript instead")
+        if required and not self._processor:
             raise VisionDisabledError(
-                f"{first.where} is of type {first.kind}, which needs ninfer to be started with --vision"
+                f"{required[0].where} is of type {required[0].kind}, which needs ninfer to be started with --vision"
             )
-        if len(attachments) > MAX_ATTACHMENTS:
+        if len(required) > MAX_ATTACHMENTS:
             raise MediaLimitError(
-                f"the request has {len(attachments):,} images and videos; send at most {MAX_ATTACHMENTS:,}"
+                f"the request has {len(required):,} images and videos; send at most {MAX_ATTACHMENTS:,}"
             )
-        sources, items, tokens = Sources(self._allow_private), {}, 0
-        for attachment in attachments:
-            if attachment not in items:
-                with _naming(attachment.where):
-                    items[attachment] = self._survey(attachment, sources.read(attachment), self._processor)
-            if (tokens := tokens + items[attachment].layout.tokens) > MAX_TOKENS:
-                raise MediaLimitError(f"the request's images and videos come to over {MAX_TOKENS:,} tokens; send fewer")
-        return [items[attachment] for attachment in attachments]
+        order = sorted(range(len(attachments)), key=lambda at: len(attachments) - at if attachments[at].optional else 0)
+        surveyed = dict(zip(order, self._survey_all([attachments[at] for at in order], undecodable), strict=True))
+        found = [surveyed[at] for at in range(len(attachments))]
+        outcomes = iter(found)
+
+        def shown(attachment: Attachment) -> Attachment | Notice:
+            if isinstance(reason := next(outcomes), str):
+                return Notice.instead_of(MEDIA_NAMES[attachment.kind], reason, attachment.where)
+            return attachment
+
+        messages = tuple(message.map_attachments(shown) for message in conversation.messages)
+        return attrs.evolve(conversation, messages=messages), [each for each in found if isinstance(each, Item)]
 
     def decode(
         self, items: Sequence[Item], token_ids: Sequence[int], control_ids: Mapping[str, int]
@@ -99,14 +127,50 @@ class MediaReader:
         if not items:
             return ()
         starts = _run_starts(items, token_ids, control_ids)
-        distinct = {item.digest: item for item in items}
+        distinct = {item.digest: item for item in items}  # the last of equals, which is required if any is
         with ThreadPoolExecutor(self._threads) as pool:  # a failure cancels those that have not begun
-            pixels = dict(zip(distinct, pool.map(self._decode, distinct.values()), strict=True))
+            decoded = zip(distinct, pool.map(self._try_decode, distinct.values()), strict=True)
+            pixels = {digest: each for digest, each in decoded if each is not None}
+        if failed := distinct.keys() - pixels.keys():
+            raise UndecodableError(failed)
         return tuple(
             Media(next(starts), item.layout.picture_tokens, _digest(picture.clip.digest, picture.number), picture)
             for item in items
             for picture in _pictures(item, pixels[item.digest])
         )
+
+    def _survey_all(self, attachments: Sequence[Attachment], undecodable: Collection[bytes]) -> list[Item | str]:
+        """Returns for each attachment its item, or the reason why it is left out."""
+        if not (processor := self._processor):
+            return [_NO_HEARING if each.kind == "audio" else _NO_VISION for each in attachments]
+        sources = Sources(self._allow_private)
+
+        @functools.cache
+        def read(attachment: Attachment) -> Item | str:
+            if attachment.kind == "audio":
+                return _NO_HEARING
+            try:
+                with _naming(attachment.where):
+                    if attachment.source == "":
+                        raise MediaError("has no data and no URL; send one of them, as files are not stored by id")
+                    item = self._survey(attachment, sources.read(attachment), processor)
+            except MediaError as error:
+                if not attachment.optional:
+                    raise
+                return _TOO_LARGE if isinstance(error, MediaLimitError) else _UNREADABLE
+            if attachment.optional and item.digest in undecodable:
+                return _UNREADABLE
+            return attrs.evolve(item, optional=attachment.optional)
+
+        found: list[Item | str] = []
+        tokens = 0
+        for attachment in attachments[:MAX_ATTACHMENTS]:
+            if isinstance(item := read(attachment), Item) and (tokens := tokens + item.layout.tokens) > MAX_TOKENS:
+                if attachment.optional:
+                    break
+                raise MediaLimitError(f"the request's images and videos come to over {MAX_TOKENS:,} tokens; send fewer")
+            found.append(item)
+        return found + [_TOO_MANY] * (len(attachments) - len(found))
 
     def _survey(self, attachment: Attachment, data: bytes, processor: MediaProcessor) -> Item:
         digest = _digest(hashlib.sha256(data).digest(), attachment.kind)
@@ -125,6 +189,14 @@ class MediaReader:
             raise MediaError(f"cannot be read without {error.name}; pip install 'ninfer[vision]'") from None
         except ValueError as error:
             raise MediaLimitError(f"cannot be shown to the model: {error}") from None
+
+    def _try_decode(self, item: Item) -> np.ndarray | None:
+        try:
+            return self._decode(item)
+        except MediaError:
+            if item.optional:
+                return None
+            raise
 
     def _decode(self, item: Item) -> np.ndarray:
         assert self._processor

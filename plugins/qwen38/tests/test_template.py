@@ -20,5 +20,6 @@ from ninfer_qwen38.template import TEMPLATES
 )
 def test_every_effort_reaches_the_template_as_one_that_it_knows(effort, seen):
     source = "{{ enable_thinking | default('unset') }} {{ reasoning_effort | default('unset') }}"
+    source += "{% if messages %}{% endif %}"
     prompter = Prompter(byte_checkpoint({"chat_template.jinja": source}), TEMPLATES[0], 99)
     assert prompt_text(prompter, [{"role": "user", "content": "Hi"}], reasoning_effort=effort) == seen
