@@ -212,8 +212,9 @@ class Options(CacheOptions):
         minimum=1, choices=("auto",),
     )  # fmt: skip
     kv_cache_mib: float | None = option(
-        float, None, "the size of that pool, in place of --kv-capacity", minimum=0, maximum=1 << 30
-    )
+        float, None, "memory for that pool and the running requests' states, in place of --kv-capacity",
+        minimum=0.001, maximum=1 << 30,
+    )  # fmt: skip
     memory_headroom_mib: int = option(int, 1024, "memory that auto leaves free, for a desktop's needs", minimum=0)
     max_gpu_mib: int | None = option(int, None, "most GPU memory to take (default: what is free)", minimum=1)
     spec: str | None = option(str, None, "drafter for speculative decoding (default: none)", metavar="DRAFTER")

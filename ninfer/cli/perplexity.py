@@ -37,6 +37,7 @@ _ENGINE_FLAGS = (
     "threads",
     "weights",
     "kv_dtype",
+    "max_gpu_mib",
     "embedding_on_host",
     "prefill_chunk",
     "prefill_activations",

@@ -1,6 +1,7 @@
 """From what was asked for to what will be resident: the chosen plugins and every allocation, frozen."""
 
 import logging
+import math
 from types import MappingProxyType
 
 import attrs
@@ -40,15 +41,17 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
 
     With `scoring`, the plan also has the kernels and the workspace of `Runner.losses`.
     """
-    memory_bytes = card.memory_bytes if card else free_host_bytes()
+    free_bytes = card.memory_bytes if card else free_host_bytes()
+    cap = options.max_gpu_mib << 20 if card and options.max_gpu_mib else math.inf
+    memory_bytes = int(min(free_bytes, cap))
     compiler = None if card or options.device == "numpy" else find_c_compiler(options.portable_kernels)
-    is_roomy = card and card.installed_bytes > _ROOMY_BYTES
+    is_roomy = card and min(card.installed_bytes, cap) > _ROOMY_BYTES
     chunk = options.prefill_chunk or (_ROOMY_PREFILL_CHUNK if is_roomy else _PREFILL_CHUNK)
     options = attrs.evolve(options, prefill_chunk=min(chunk, _NATIVE_PREFILL_CHUNK) if compiler else chunk)
     if compiler:
         options = attrs.evolve(options, threads=options.threads or physical_cores())
     asked = rehearse(attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring), card)
-    footprint = fit_memory(asked, memory_bytes)
+    footprint = fit_memory(asked, memory_bytes, free_bytes)
     blueprint, weights = footprint.blueprint, footprint.resident.weights
     lowered = isinstance(options.max_context, int) and blueprint.max_context < options.max_context
     if lowered and footprint.total_bytes <= memory_bytes:

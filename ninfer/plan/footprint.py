@@ -7,10 +7,11 @@ import attrs
 from ninfer.devices.card import Card
 from ninfer.devices.device import ALIGNMENT, WORKSPACE
 from ninfer.devices.dry import DryDevice
+from ninfer.engine.memory import KV_PAGES
 from ninfer.engine.resident import Blueprint, Resident
 from ninfer.engine.runner import Runner
 from ninfer.engine.scheduler import pages_for
-from ninfer.ops.slots import PAGE_TOKENS
+from ninfer.ops.slots import PAGE_TOKENS, STATE
 
 DRIVER = "CUDA context and graphs"
 _GRAPH_BYTES_PER_KERNEL = 4096
@@ -36,6 +37,11 @@ class Footprint:
         return sum(self.allocations.values())
 
     @property
+    def sequence_bytes(self) -> int:
+        """The KV pool and the slots' states."""
+        return self.allocations.get(KV_PAGES, 0) + self.allocations.get(STATE, 0)
+
+    @property
     def page_bytes(self) -> int:
         return self.resident.memory.page_bytes
 
@@ -57,7 +63,11 @@ class Footprint:
         most = self.resident.memory.slots * pages_for(self.blueprint.max_context)
         if not self.blueprint.options.no_prefix_reuse and self.resident.memory.paged:
             most = 2 * most + self.resident.memory.slots * _STATES_OF_A_CONVERSATION * self.resident.memory.state_pages
-        return max(0, min(self._room_for_pages(memory_bytes) // max(self.page_bytes, 1), most))
+        return min(self.pages_within(memory_bytes), most)
+
+    def pages_within(self, memory_bytes: int) -> int:
+        """The pool that would fill this memory, at the blueprint's context."""
+        return max(0, self._room_for_pages(memory_bytes) // max(self.page_bytes, 1))
 
     @functools.cached_property
     def _state_per_page(self) -> int:

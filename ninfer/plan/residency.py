@@ -49,7 +49,7 @@ class ResidencyPlan:
     options: Options
     card: Card | None  # None is the CPU
     c_compiler: CCompiler | None  # for the CPU's kernels; without one it runs NumPy
-    memory_bytes: int  # that the card, or the host, has free
+    memory_bytes: int  # that the card, or the host, has free; --max-gpu-mib at most
     model_name: str
     max_context: int
     kv_capacity: int  # tokens
@@ -94,16 +94,21 @@ class ResidencyPlan:
         if self.fits:
             return
         holder = f"the {self.card.name}" if self.card else "this machine"
+        room = f"{holder} has {_gib(self.memory_bytes)} free"
+        if self.card and self.memory_bytes < self.card.memory_bytes:
+            room = f"--max-gpu-mib allows {_gib(self.memory_bytes)}"
         raise DoesNotFitError(
             f"{self.model_name} does not fit with {self.max_context} tokens of context: it needs "
-            f"{_gib(self.total_bytes)}, {_gib(self.weights_bytes)} of it for weights, and {holder} has "
-            f"{_gib(self.memory_bytes)} free; {self._advice()}",
+            f"{_gib(self.total_bytes)}, {_gib(self.weights_bytes)} of it for weights, and {room}; {self._advice()}",
             self,
         )
 
     def _advice(self) -> str:
         found, ways = self.survey, []
-        if found.largest_kv_capacity >= self.max_context:
+        if self.options.kv_cache_mib and found.largest_context:
+            context = min(found.largest_context, self.max_context)
+            ways.append(f"--max-context {context} without --kv-cache-mib")
+        elif found.largest_kv_capacity >= self.max_context:
             ways.append(f"--kv-capacity {found.largest_kv_capacity}")
         elif tokens := found.largest_context:
             flags = ["--fit-context" if self.options.fit_context else "--max-context"]

@@ -1,36 +1,71 @@
-"""Settles the sizes that are left to the memory: those that say "auto", and those that --fit-context may lower."""
+"""Settles the sizes that are left to the memory: "auto", a pool given in bytes, and what --fit-context may lower."""
+
+import math
 
 import attrs
 
 from ninfer.engine.scheduler import pages_for
+from ninfer.errors import OptionError
 from ninfer.plan.choice import wants_most_context
 from ninfer.plan.footprint import Footprint, rehearse
 
-AUTO_MARGIN_BYTES = 1 << 30  # that "auto" leaves free, for a desktop's changing needs
-_LEAST_AUTO_CONTEXT = 2048  # for which it goes into that margin
+_MIB = 1 << 20
+_LEAST_AUTO_CONTEXT = 2048  # for which "auto" goes into the headroom
 
 
-def fit_memory(footprint: Footprint, memory_bytes: int) -> Footprint:
-    """The result may still be too large, if the least that the options allow is."""
+def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Footprint:
+    """`memory_bytes` is as much of `free_bytes` as the engine may take.
+
+    The result may still be too large, if the least that the options allow is.
+    """
     options, info = footprint.blueprint.options, footprint.blueprint.info
-    with_margin = memory_bytes - AUTO_MARGIN_BYTES
-    if wants_most_context(options) and not isinstance(options.kv_capacity, int):
+    with_headroom = min(memory_bytes, free_bytes - options.memory_headroom_mib * _MIB)
+    fills = wants_most_context(options) and not isinstance(options.kv_capacity, int) and not options.kv_cache_mib
+    if options.kv_cache_mib:
+        footprint = _within_budget(footprint, options.kv_cache_mib)
+    elif fills:
         # The host's memory is not filled with context.
         most = info.max_context if footprint.device.card else footprint.blueprint.max_context
         least = options.fit_context or _LEAST_AUTO_CONTEXT
-        footprint = _resized(footprint, min(most, max(footprint.largest_context(with_margin), least)))
+        footprint = _resized(footprint, min(most, max(footprint.largest_context(with_headroom), least)))
     if options.fit_context and footprint.total_bytes > memory_bytes:
         context = max(footprint.largest_context(memory_bytes), options.fit_context)
         if context < footprint.blueprint.max_context:
             return _resized(footprint, context)
         return _resized(footprint, footprint.blueprint.max_context, footprint.largest_pool(memory_bytes))
-    if options.kv_capacity == "auto":
-        return _resized(footprint, footprint.blueprint.max_context, footprint.largest_pool(with_margin))
-    if states := options.device_state_slots:
-        pages = footprint.blueprint.pages + states * footprint.resident.memory.state_pages
-        room = footprint.blueprint.pages + max(0, memory_bytes - footprint.total_bytes) // max(footprint.page_bytes, 1)
-        return _resized(footprint, footprint.blueprint.max_context, min(pages, room))
-    return footprint
+    pages, limit = footprint.blueprint.pages, with_headroom if fills else memory_bytes
+    if options.kv_capacity == "auto" and not options.kv_cache_mib:
+        pages, limit = footprint.largest_pool(with_headroom), with_headroom
+    checkpoints = options.gpu_checkpoints or options.device_state_slots or 0
+    with_checkpoints = pages + checkpoints * footprint.resident.memory.state_pages
+    pages = max(pages, min(with_checkpoints, footprint.pages_within(limit)))
+    return _resized(footprint, footprint.blueprint.max_context, pages)
+
+
+def _within_budget(footprint: Footprint, mebibytes: float) -> Footprint:
+    """The pool takes what the slots' states leave of the budget. A context that was not fixed follows the pool."""
+    options, context = footprint.blueprint.options, footprint.blueprint.max_context
+    if not footprint.page_bytes:
+        return footprint
+
+    def limit(of: Footprint) -> int:
+        return of.total_bytes - of.sequence_bytes + int(mebibytes * _MIB)
+
+    holds = footprint.largest_context(limit(footprint))
+    if wants_most_context(options):
+        context = max(holds, options.fit_context or 2)
+    elif options.max_context is None or options.fit_context:
+        context = max(min(context, holds), options.fit_context or 2)
+    footprint = _resized(footprint, context)
+    if footprint.total_bytes > limit(footprint):
+        raise OptionError(
+            f"{mebibytes:g} MiB for KV and states cannot hold one request of {context} tokens; raise --kv-cache-mib "
+            f"to {math.ceil(footprint.sequence_bytes / _MIB)}" + (f", or lower the context to {holds}" if holds else "")
+        )
+    pages = footprint.pages_within(limit(footprint))
+    if options.no_prefix_reuse:
+        pages = min(pages, options.max_concurrency * pages_for(context))
+    return _resized(footprint, context, pages)
 
 
 def _resized(footprint: Footprint, max_context: int, pages: int = 0) -> Footprint:
