@@ -92,6 +92,7 @@ class Settings:
     parallel_tool_calls: bool = option(bool, True, "allow several calls in a reply (the default), or one")
 
     json_object: bool = option(bool, False, "the answer is a JSON object")
+    strict_schema: bool = option(bool, False, "refuse a JSON schema unless all of it can be enforced")
     regex: str | None = option(str, None, "the whole answer matches this regular expression", metavar="R")
     choice: tuple[str, ...] = option(str, (), "the answer is this text, or another choice", repeats=True)
 

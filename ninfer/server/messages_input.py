@@ -53,6 +53,7 @@ def read_prompt(body: Fields) -> tuple[Conversation, Wishes]:
     if form.json:
         form.choice("type", ("json_schema",))
         wishes.set("json_schema", form.require("schema", dict), form.path_of("schema"))
+        wishes.take("strict_schema", form, "strict", bool)
     if len(messages) > 1 and (last := messages[-1]).role == "assistant" and not last.tool_calls:
         if last.content:
             wishes.set("continue_final_message", True, "a final assistant message")

@@ -22,6 +22,7 @@ def take_format(wishes: Wishes, form: Fields) -> None:
     holder = form.object("json_schema") if "json_schema" in form else form
     if kind == "json_schema" or (kind == "json_object" and "schema" in holder):  # the second is llama.cpp's spelling
         wishes.set("json_schema", holder.require("schema", dict), holder.path_of("schema"))
+        wishes.take("strict_schema", holder if "strict" in holder else form, "strict", bool)
     elif kind == "json_object":
         wishes.set("json_object", True, form.path)
 

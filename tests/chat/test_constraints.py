@@ -135,8 +135,11 @@ def chained(length):
         ({"json_schema": [1]}, "invalid_json_schema"),
         ({"json_schema": nested(200)}, "unsupported_json_schema"),
         ({"json_schema": nested(5000)}, "unsupported_json_schema"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "unsupported_json_schema"),
-        ({"json_schema": {"format": "odd", "x-guidance": {"lenient": True}}}, "unsupported_json_schema"),
+        ({"json_schema": {"not": {}}}, "unsatisfiable_json_schema"),
+        (
+            {"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}, "strict_schema": True},
+            "unsupported_json_schema",
+        ),
         ({"json_schema": chained(5000)}, "unsupported_json_schema"),
         ({"json_schema": {"properties": {str(key): {} for key in range(20_000)}}}, "unsupported_json_schema"),
         ({"json_schema": {"const": "x" * 3_000_000}}, "unsupported_json_schema"),

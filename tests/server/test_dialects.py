@@ -16,10 +16,10 @@ THINKING_OFF = {
 }
 
 
-def with_schema(route, schema):
-    form = {"type": "json_schema", "schema": schema}
+def with_schema(route, schema, **more):
+    form = {"type": "json_schema", "schema": schema, **more}
     return {
-        CHAT: {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}},
+        CHAT: {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, **more}}},
         RESPONSES: {"text": {"format": {**form, "name": "answer"}}},
         MESSAGES: {"output_config": {"format": form}},
     }[route]
@@ -92,8 +92,10 @@ def test_a_schema_is_enforced_on_a_model_that_ignores_it(served, route):
     assert (reply.reasoning, json.loads(reply.text)) == ("Hm.", {"ok": 7})
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused(served, route):
-    answer = served.post(route, asking(route, **with_schema(route, {"type": "array", "uniqueItems": True})))
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(served, route):
+    schema = {"type": "array", "items": {"const": 7}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+    assert json.loads(ask(served, route, asking(route, limit=200, **with_schema(route, schema))).text) == [7]
+    answer = served.post(route, asking(route, **with_schema(route, schema, strict=True)))
     assert answer.status == 400
     assert "uniqueItems" in answer.error["message"]
     assert route == MESSAGES or answer.error["code"] == "unsupported_json_schema"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import subprocess
 import sys
 import threading
@@ -14,6 +15,8 @@ from ninfer.chat.constraints.masks import GrammarMasks
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.errors import ConstraintError, GenerationError, OptionError
 
+log = logging.getLogger(__name__)
+
 _TRIAL = Path(__file__).with_name("trial.py")
 _TRIALS_AT_ONCE = threading.Semaphore(2)  # which bounds the memory that they take together
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -25,7 +28,7 @@ _SLICES = [r"[ \t\r\n]+", *(rf'[^"\\<\x00-\x1F\x7F]{count}' for count in ("{1,10
 # Words in llguidance's messages about a schema, and what they say of it. Any other message means that it is invalid.
 _SCHEMA_PROBLEMS = {
     "unsatisfiable": ("Unsatisfiable", "NoExtension"),
-    "unsupported": ("Unimplemented", "not supported", "Unknown format", "too large", "too big", "too many", "limit"),
+    "unsupported": ("Unimplemented", "not supported", "too large", "too big", "too many", "limit"),
 }
 
 
@@ -84,10 +87,12 @@ class _Vocabulary:
 @functools.lru_cache(32)  # an agent sends the same tools on every turn
 def _tried_out(main: str, parts: tuple[Part, ...]) -> str:
     """The grammar in the form that LLMatcher takes, once another process has survived compiling it."""
-    request = {"main": main, "parts": [(part.name, part.syntax, part.source) for part in parts]}
-    # -I -S start it fastest; it then needs to be told where llguidance is.
-    launch = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2], run_name='__main__')"
-    command = [sys.executable, "-I", "-S", "-c", launch, str(Path(llguidance.__file__).parents[1]), str(_TRIAL)]
+    fields = ("name", "syntax", "source", "strict")
+    request = {"main": main, "parts": [{field: getattr(part, field) for field in fields} for part in parts]}
+    # -I -S start it fastest; it then needs to be told where its imports are.
+    launch = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
+    paths = _TRIAL, _TRIAL.parent, Path(llguidance.__file__).parents[1]
+    command = [sys.executable, "-I", "-S", "-c", launch, *map(str, paths)]
     try:
         with _TRIALS_AT_ONCE:
             trial = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
@@ -95,6 +100,8 @@ def _tried_out(main: str, parts: tuple[Part, ...]) -> str:
         raise GenerationError(f"cannot start {sys.executable} to compile the constraints: {error}") from None
     said = {key: value for line in trial.stdout.split(b"\n")[:-1] for key, value in json.loads(line).items()}
     if "grammar" in said:
+        if said["left_out"]:
+            log.warning("the JSON schema is not strict, and goes without: %s", ", ".join(said["left_out"]))
         return said["grammar"]
     if "part" not in said:
         raise GenerationError(f"the constraints could not be compiled: {trial.stderr.decode(errors='replace')[-300:]}")

@@ -11,6 +11,8 @@ from ninfer.errors import ConstraintError
 
 MAX_GRAMMAR_CHARACTERS = 2_000_000
 
+_Syntax = Literal["json_schema", "lark", "gbnf"]
+
 # Enough to indent with. Were it unbounded, a model that is barred from what it wants could write spaces for ever.
 _JSON_LAYOUT = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 
@@ -20,17 +22,18 @@ class Part:
     """A grammar that a request brought, which the main one refers to by name."""
 
     name: str
-    syntax: Literal["json_schema", "lark", "gbnf"]
+    syntax: _Syntax
     source: str
     subject: str  # as in ConstraintError
     origin: str  # what to call it in messages
+    strict: bool = True  # False leaves out what cannot be enforced of a schema
 
 
 class Grammar:
     """Each method returns an expression, which is used in later ones with Lark's operators."""
 
     def __init__(self, control_ids: Mapping[str, int]) -> None:
-        self._parts: dict[tuple[str, str], Part] = {}  # by syntax and source
+        self._parts: dict[tuple[str, str, bool], Part] = {}  # by syntax, source and strictness
         self._names: dict[tuple[str, str], str] = {}  # by kind and expression
         self._control_ids = control_ids
         self._characters = 0
@@ -62,15 +65,15 @@ class Grammar:
         """Names one lexeme, made of literals, regexes and terminals. These may also be joined by & and ~."""
         return self._define("TERMINAL", expression)
 
-    def json(self, schema: Mapping[str, Any], origin: str) -> str:
-        """JSON that is valid under the schema."""
+    def json(self, schema: Mapping[str, Any], origin: str, strict: bool = True) -> str:
+        """JSON that is valid under the schema, or unless `strict`, under as much of it as can be enforced."""
         try:
             source = json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, allow_nan=False)
         except RecursionError:
             raise ConstraintError(f"{origin} is nested too deep; flatten it", "json_schema", "unsupported") from None
         except (TypeError, ValueError) as error:
             raise ConstraintError(f"{origin} is not JSON: {error}", "json_schema") from None
-        return self._add("json_schema", source, "json_schema", origin)
+        return self._add("json_schema", source, "json_schema", origin, strict)
 
     def embed(self, source: str, origin: str, subject: str = "grammar") -> str:
         """A whole grammar in Lark or GBNF."""
@@ -85,8 +88,8 @@ class Grammar:
     def _define(self, kind: str, expression: str) -> str:
         return self._names.setdefault((kind, expression), f"{kind}_{len(self._names)}")
 
-    def _add(self, syntax: Literal["json_schema", "lark", "gbnf"], source: str, subject: str, origin: str) -> str:
-        if known := self._parts.get((syntax, source)):
+    def _add(self, syntax: _Syntax, source: str, subject: str, origin: str, strict: bool = True) -> str:
+        if known := self._parts.get((syntax, source, strict)):
             return f"@{known.name}"
         self._characters += len(source)
         if self._characters > MAX_GRAMMAR_CHARACTERS:
@@ -96,5 +99,5 @@ class Grammar:
                 "unsupported" if subject == "json_schema" else "invalid",
             )
         name = f"part_{len(self._parts)}"
-        self._parts[syntax, source] = Part(name, syntax, source, subject, origin)
+        self._parts[syntax, source, strict] = Part(name, syntax, source, subject, origin, strict)
         return f"@{name}"

@@ -54,7 +54,7 @@ def _formatted_answer(grammar: Grammar, settings: Settings) -> str | None:
     if settings.json_object:
         return grammar.json({"type": "object"}, "a JSON object")
     if settings.json_schema is not None:
-        return grammar.json(settings.json_schema, "the JSON schema")
+        return grammar.json(settings.json_schema, "the JSON schema", settings.strict_schema)
     if settings.grammar is not None:
         return grammar.embed(settings.grammar, "the grammar")
     if settings.regex is not None:

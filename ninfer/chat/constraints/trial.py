@@ -3,8 +3,8 @@
 llguidance recurses along references, so a long chain of them overflows the stack and kills the process that compiles
 it. This file is run as a script, and imports nothing of ninfer so that it starts quickly.
 
-stdin has {"main": Lark, "parts": [[name, syntax, source], ...]}. Each line of stdout
-is JSON: {"part": index or null} before each step, and last {"error": message} or {"grammar": for LLMatcher}.
+stdin has {"main": Lark, "parts": [{"name", "syntax", "source", "strict"}, ...]}. Each line of stdout is JSON:
+{"part": index or null} before each step, and last {"error": message} or {"grammar": for LLMatcher, "left_out": keywords}.
 """
 
 import json
@@ -15,6 +15,7 @@ import threading
 from typing import Any
 
 import llguidance
+from json_schemas import enforceable  # type: ignore[import-not-found]  # beside this script
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _MEMORY_BYTES = 2**30
@@ -32,10 +33,13 @@ class _Bytes:
         return list(text)
 
 
-def _entry(name: str, syntax: str, source: str) -> dict[str, Any]:
-    if syntax == "json_schema":
-        return {"name": name, "json_schema": json.loads(source)}
-    return {"name": name, "lark_grammar": _from_gbnf(source) if syntax == "gbnf" else source}
+def _entry(name: str, syntax: str, source: str, strict: bool, left_out: set[str]) -> dict[str, Any]:
+    if syntax != "json_schema":
+        return {"name": name, "lark_grammar": _from_gbnf(source) if syntax == "gbnf" else source}
+    schema = enforceable(json.loads(source), None if strict else left_out)
+    if schema:
+        schema["x-guidance"]["coerce_one_of"] = not strict
+    return {"name": name, "json_schema": schema}
 
 
 def _from_gbnf(source: str) -> str:
@@ -53,7 +57,8 @@ def _try_out(tokenizer: llguidance.LLTokenizer, entry: dict[str, Any]) -> None:
     first = next((token for token, allowed in enumerate(matcher.compute_logit_bias()[:256]) if allowed), None)
     if first is not None and matcher.consume_token(first):
         matcher.rollback(1)
-    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+    warnings = [each for each in matcher.get_grammar_warnings() if not each.startswith("oneOf")]  # as was asked for
+    if problem := matcher.get_error() or "; ".join(warnings):
         raise ValueError(problem)
 
 
@@ -63,20 +68,23 @@ def _say(**fields: object) -> None:
 
 def _main() -> None:
     request, entries = json.load(sys.stdin), []
+    left_out: set[str] = set()
     tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
     try:
         for index, part in enumerate(request["parts"]):
             _say(part=index)
-            entries.append(_entry(*part))
+            entries.append(_entry(**part, left_out=left_out))
             _try_out(tokenizer, entries[-1])
         _say(part=None)
         grammar = json.dumps({"grammars": [{"name": "main", "lark_grammar": request["main"]}, *entries]})
         if problem := llguidance.LLMatcher.validate_grammar(grammar):
             raise ValueError(problem)
+    except RecursionError:
+        _say(error="it is too large or too deeply nested to compile; simplify it")
     except Exception as error:  # the GBNF reader raises plain Exception
         _say(error=str(error))
     else:
-        _say(grammar=grammar)
+        _say(grammar=grammar, left_out=sorted(left_out))
 
 
 if __name__ == "__main__":
