@@ -42,15 +42,6 @@ class OutputReader:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held_token: int | None = None
 
-    @property
-    def thinking(self) -> bool:
-        return self._parser.thinking
-
-    @property
-    def ended_turn(self) -> bool:
-        """Whether the last token ends the model's turn, as a stop token of the request's own does not."""
-        return self._held_token in self._end_of_turn
-
     def feed(self, token_ids: Iterable[int], logprobs: Sequence[Logprob] = ()) -> list[Piece | TokenLogprob]:
         """The pieces that these tokens complete. Tokens after a stop string are ignored."""
         events: list[Piece | TokenLogprob] = []
@@ -78,7 +69,7 @@ class OutputReader:
         if self.stop_string is not None:
             return []
         if self._held_token is not None and self._held_token not in self._tokenizer.controls:
-            stopped = stopped and self.ended_turn  # a word that the request stops at may lie inside a call's value
+            stopped &= self._held_token in self._end_of_turn  # a word that the request stops at may lie in a value
         rest = self._characters.decode(b"", final=True)
         pieces = self._cut([*self._parser.text(rest), *self._parser.finish(stopped)])
         return self._shown(rest, pieces + self._flush_stops())

@@ -130,8 +130,8 @@ class Stream:
                 self._emit(self._reader.feed(ids, logprobs))
                 if self._reader.stop_string is not None:
                     self._ticket.cancel()
-            case Finished(reason, statistics, overruled):
-                self._finish(reason, statistics, overruled)
+            case Finished(reason, statistics):
+                self._finish(reason, statistics)
             case Failed() if self._reader.stop_string is not None:  # it failed past the end of the reply
                 self._finish("stop_string", Statistics())
             case Failed(error):
@@ -141,22 +141,18 @@ class Stream:
         self._events += events
         self._ready += events
 
-    def _finish(self, reason: FinishReason, statistics: Statistics, overruled: bool = False) -> None:
+    def _finish(self, reason: FinishReason, statistics: Statistics) -> None:
         reader = self._reader
         self._emit(reader.finish(stopped=reason == "stop"))
         events = self._events
         calls = tuple(event.call for event in events if isinstance(event, CallEnd))
-        unfinished = _unfinished_call(events)
-        text = "".join(event.text for event in events if isinstance(event, Text))
-        if reason == "stop" and (calls or unfinished):
-            reason = "length" if unfinished else "tool_calls"
-        elif reason == "stop" and reader.ended_turn and (overruled or reader.thinking) and not text.strip():
-            reason = "length"  # the model stopped while thinking and never answered, which is no success
+        if reason == "stop" and calls:
+            reason = "tool_calls"
         self._outcome = Reply(
-            text=text,
+            text="".join(event.text for event in events if isinstance(event, Text)),
             reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
             tool_calls=calls,
-            unfinished_call=unfinished,
+            unfinished_call=_unfinished_call(events),
             logprobs=tuple(event for event in events if isinstance(event, TokenLogprob)),
             token_ids=tuple(reader.token_ids),
             finish_reason=reason if reader.stop_string is None else "stop_string",

@@ -79,7 +79,7 @@ def describe_finish(reply: Reply, settings: Settings) -> str:
         case "length" if reply.output_tokens == settings.max_new:
             return "length (--max-new was reached)"
         case "length":
-            return f"length ({'a call was left open' if reply.unfinished_call else 'the reasoning led to no answer'})"
+            return "length (the reasoning ran in a loop)"
         case reason:
             return reason
 

@@ -148,7 +148,6 @@ class Finished:
 
     reason: Literal["stop", "length", "context", "cancelled"]
     statistics: Statistics
-    overruled: bool = False  # the supervisor replaced a stop token on the way
 
 
 @attrs.frozen

@@ -36,7 +36,6 @@ class Request(CachedSequence):
     _supervisor: Supervisor | None = None  # until its work is over
     _budget_is_open: bool = True  # it has not been reached, and the thinking goes on
     _replacement: tuple[int, ...] = ()  # for the stop token that the last round ended with
-    _overruled: bool = False
     _output: list[int] = attrs.field(factory=list)
     _inserted_until: int = 0  # output tokens before this index that the model did not choose cannot stop it
     _statistics: Statistics = attrs.field(factory=Statistics)
@@ -83,7 +82,7 @@ class Request(CachedSequence):
         self._note_end_of_thinking(ids)
         if self._supervisor and self._has_stopped and (replacement := self._supervisor.replace_stop(self._output)):
             self._replacement, ids[-1], self._output[-1] = replacement, replacement[0], replacement[0]
-            self._inserted_until, self._overruled = self.output_length, True
+            self._inserted_until = self.output_length
             if logprobs:
                 logprobs[-1] = Logprob(dict(logprobs[-1].top).get(ids[-1], -math.inf), logprobs[-1].top)
         if self.job.constraint:
@@ -105,7 +104,7 @@ class Request(CachedSequence):
         return Thaw(inserted, replacement[0] if replacement else None)
 
     def finished(self, reason: FinishReason) -> Finished:
-        return Finished(reason, self._statistics, self._overruled)
+        return Finished(reason, self._statistics)
 
     @property
     def _has_stopped(self) -> bool:

@@ -109,21 +109,21 @@ def test_the_end_of_the_turn_inside_the_reasoning_only_ends_the_reasoning(bench)
     reply = bench.reply(forced="Hm", logit_bias={END_OF_TURN: 100}, logprobs=2)
     assert PROMPTER.tokenizer.decode(reply.token_ids) == "Hm\n</think>\n\n<|im_end|>"
     assert [each.token.token_id for each in reply.logprobs] == list(reply.token_ids)
-    assert (reply.text, reply.finish_reason) == ("", "length")
+    assert (reply.text, reply.finish_reason) == ("", "stop")
 
 
 @pytest.mark.parametrize(
-    ("settings", "reason"),
+    "settings",
     [
-        ({"forced": "Hm\n</think>\n\n"}, "stop"),
-        ({"forced": "<think>Hm", "thinking": False}, "length"),
-        ({"forced": "Hm", "stop_token_id": [END_OF_TURN]}, "stop"),
+        {"forced": "Hm\n</think>\n\n"},
+        {"forced": "<think>Hm", "thinking": False},
+        {"forced": "Hm", "stop_token_id": [END_OF_TURN]},
     ],
     ids=["after the reasoning", "in reasoning that the model opened", "at the request's own stop token"],
 )
-def test_an_empty_answer_is_a_success_unless_the_turn_ended_while_thinking(bench, settings, reason):
+def test_an_empty_answer_is_not_blamed_on_a_limit(bench, settings):
     reply = bench.reply(logit_bias={END_OF_TURN: 100}, **settings)
-    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm", "", reason)
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm", "", "stop")
 
 
 def test_the_answer_after_that_is_the_one_that_the_closed_reasoning_leads_to(bench):
