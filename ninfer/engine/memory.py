@@ -54,7 +54,8 @@ class SequenceMemory:
     def kv_cache(self, heads: int, head_dim: int, window: int = 0, codec: KvCodec | None = None) -> KvCache:
         """One attention layer's cache, by default in the codec of --kv-dtype.
 
-        With a window it is a fixed ring. A chunk of a prompt may be stored there, but only a round can attend to it.
+        With a window it is a fixed ring, for drafters. A chunk of a prompt may be stored there, but `Attention` refuses
+        to attend with more tokens than the ring has room for. A model's sliding layers take a paged cache.
         """
         codec = codec or self.codec
         page = heads, KvCache.page_bytes(codec, head_dim)

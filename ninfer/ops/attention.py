@@ -19,7 +19,7 @@ from ninfer.ops.bulk import DEQUANTISED
 from ninfer.ops.kv_codec import KvCache
 from ninfer.ops.projection import Projection
 from ninfer.ops.residual import Norm
-from ninfer.ops.slots import RotaryShifts
+from ninfer.ops.slots import PAGE_TOKENS, RotaryShifts
 
 HERE = Path(__file__).parent
 QUERY, KEY, VALUE, GATE = "attention.query", "attention.key", "attention.value", "attention.gate"
@@ -62,6 +62,7 @@ class Attention:
     def __call__(self, batch: Batch, projected: Projection) -> Tensor:
         """Stores the batch's keys and values, and returns [tokens, query heads x head_dim]."""
         device = batch.device
+        self._require_room(batch)
         queries = self.store(batch, projected)
         out = batch.activations("attended", self.query_heads * self.cache.head_dim)
         if device.card:
@@ -100,6 +101,15 @@ class Attention:
             *(queries, *self._cache_arguments(batch)),
         )
         return queries
+
+    def _require_room(self, batch: Batch) -> None:
+        """The batch's keys are stored first, and in a ring they must not overwrite any that its queries see."""
+        context, held = batch.table.max_context, self.cache.ring_pages * PAGE_TOKENS
+        if 0 < held < (seen := min((self.window or context) + batch.width - 1, context)):
+            raise CheckpointError(
+                f"a windowed KV cache holds {held} positions, and attention over {batch.width} tokens needs {seen}; "
+                "the model's plugin must use a paged `kv_cache(heads, head_dim)` with `Attention(window=…)`"
+            )
 
     def _shifts(self, batch: Batch) -> RotaryShifts | None:
         return batch.table.shifts if self.picture_pairs else None

@@ -11,7 +11,7 @@ from support.devices import on_device, open_test_device, relative_error, require
 from ninfer.ops import attention_shapes
 from ninfer.ops.bulk import DEQUANTISED
 from ninfer.ops.slots import SlotTable
-from ninfer.plugin import Attention, Norm, SequenceMemory, rotary_frequencies
+from ninfer.plugin import Attention, CheckpointError, Norm, SequenceMemory, rotary_frequencies
 from ninfer.registry import Registry
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 
@@ -32,6 +32,7 @@ class Case:
         window=0,
         causal=True,
         context=320,
+        ring=False,
     ):
         rng, self.context, pages_each = np.random.default_rng(0), context, context // 64
         self.device, self.head_dim, self.rotary, self.window, self.causal = device, head_dim, rotary, window, causal
@@ -42,7 +43,7 @@ class Case:
         memory = SequenceMemory(device, 2, 2 * pages_each, context, 8, Registry().kv_codecs[codec])
         self.attention = Attention(
             query_heads=heads[0],
-            cache=memory.kv_cache(heads[1], head_dim, window),
+            cache=memory.kv_cache(heads[1], head_dim, window if ring else 0),
             frequencies=on_device(device, rotary_frequencies(1e4, rotary)),
             query_norm=norms[0],
             key_norm=norms[1],
@@ -111,10 +112,21 @@ def test_a_token_has_the_same_bits_in_any_round(device, codec):
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_window_in_a_ring(device, causal):
-    case = Case(device, window=50, causal=causal)
+    case = Case(device, window=50, causal=causal, ring=True)
     case.run([(1, 0, 250)], 250, prefill=True, attend=False)  # several times round the ring
     for start in (250, 258):
         assert relative_error(case.run([(1, start, 8)], 8), case.expected(start, start + 8)) < 0.01
+
+
+def test_a_ring_serves_the_widest_chunk_that_it_has_room_for_and_refuses_others(device):
+    case = Case(device, window=50, ring=True)  # of 64 positions
+    case.run([(1, 0, 100)], 100, prefill=True, attend=False)
+    assert relative_error(case.run([(1, 100, 15)], 15, prefill=True), case.expected(100, 115)) < 0.01
+    with pytest.raises(CheckpointError, match=r"holds 64 positions.* needs 65.* a paged"):
+        case.run([(1, 115, 16)], 16, prefill=True)
+    case.attention = attrs.evolve(case.attention, window=0)
+    with pytest.raises(CheckpointError, match="needs 320"):
+        case.run([(1, 115, 1)], 1)
 
 
 @pytest.mark.parametrize(("window", "causal"), [(0, True), (70, True), (0, False)])
@@ -123,8 +135,7 @@ def test_a_long_chunk_adds_up_the_segments_of_the_cache(device, window, causal, 
     if not device.card:
         pytest.skip("only the kernels for a GPU have segments")
     monkeypatch.setattr(attention_shapes, "SEGMENT_KEYS", 128)
-    case = Case(device, heads=(2, 1), causal=causal)
-    case.window, case.attention = window, attrs.evolve(case.attention, window=window)  # a ring is too short for a chunk
+    case = Case(device, heads=(2, 1), window=window, causal=causal)
     case.run([(1, 0, 190)], 190, prefill=True, attend=False)
     for name in ("attention sums", "attention weights", DEQUANTISED):
         device.upload(device.scratch(name, (1 << 20,), np.float32), np.full(1 << 20, np.nan, np.float32))
