@@ -7,6 +7,7 @@ from support.devices import open_runner, plan_for, relative_error
 from support.runs import logits_along
 
 from ninfer.errors import OptionError
+from ninfer.plugin import ConfigReader
 
 
 def error_of(kind, case, folder):
@@ -30,3 +31,20 @@ def test_the_context_limit_is_stretched_too(case, tmp_path):
     assert plan_for(None, model).max_context == 256
     with pytest.raises(OptionError, match="beyond the 256 tokens"):
         plan_for(None, model, max_context=257)
+
+
+@pytest.mark.parametrize("type_key", ["rope_type", "type"])
+def test_rope_scaling_overrules_rope_parameters(tmp_path, type_key):
+    config, *rest = checkpoints.qwen()
+    assert config["rope_parameters"]["rope_type"] == "default"
+    config |= {"max_position_embeddings": 64, "rope_scaling": {type_key: "yarn", "factor": 4.0}}
+    with open_runner("cpu", checkpoints.write(tmp_path / "model", config, *rest), max_context=256) as runner:
+        logits = logits_along(runner, checkpoints.PROMPT, checkpoints.CONTINUATION)
+    assert relative_error(logits, np.load(stretched.EXPECTED)["qwen"]) < 0.006
+
+
+def test_rope_scaling_replaces_another_scaling_and_keeps_the_models_frequencies():
+    own = {"rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    before = own | {"rope_type": "yarn", "factor": 2.0, "attention_factor": 0.5}
+    config = ConfigReader("model", {"rope_parameters": before, "rope_scaling": {"type": "yarn", "factor": 4.0}})
+    assert config.rope("yarn").values == own | {"type": "yarn", "rope_type": "yarn", "factor": 4.0}

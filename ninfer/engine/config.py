@@ -8,6 +8,7 @@ import attrs
 from ninfer.errors import CheckpointError
 
 _MAX_LAYERS = 1024
+UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 @attrs.frozen
@@ -49,9 +50,17 @@ class ConfigReader:
         raise self.refusal("layer_types", f"a list of {count}, each {' or '.join(supported)}")
 
     def rope(self, *supported_types: str) -> "ConfigReader":
-        """The rotary settings in one object, which old configs spread over the top level and `rope_scaling`."""
+        """The rotary settings in one object, which old configs spread over the top level and `rope_scaling`.
+
+        As in transformers, `rope_scaling` overrules `rope_parameters`. The model's own frequencies stay unless it
+        names others.
+        """
         rope = {key: self.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        rope |= {**self.section("rope_scaling").values, **self.section("rope_parameters").values}
+        rope |= self.section("rope_parameters").values
+        if scaling := self.section("rope_scaling").values:
+            rope = {key: value for key, value in rope.items() if key in UNSCALED_ROPE_KEYS} | dict(scaling)
+        if (trained := self.values.get("original_max_position_embeddings")) is not None:
+            rope["original_max_position_embeddings"] = trained
         rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
         reader = ConfigReader(self.location, rope)
         reader.require("rope_type", *supported_types)

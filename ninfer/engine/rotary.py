@@ -5,10 +5,15 @@ import math
 import attrs
 import numpy as np
 
-from ninfer.engine.config import ConfigReader
+from ninfer.engine.config import UNSCALED_ROPE_KEYS, ConfigReader
 from ninfer.ops.attention import rotary_frequencies
 
 _MOST_POSITIONS = 1 << 24  # that float32 tells apart
+_KNOWN_KEYS = {
+    *(*UNSCALED_ROPE_KEYS, "rope_type", "type", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+}
 
 
 @attrs.frozen(eq=False)
@@ -23,6 +28,9 @@ class Rotary:
     def read(cls, config: ConfigReader, head_dim: int, turned_share: float = 1.0) -> "Rotary":
         """`turned_share` is how much of a head turns where the config does not say."""
         rope, max_context = config.rope("default", "llama3", "yarn"), config.count("max_position_embeddings")
+        for key in sorted(rope.values.keys() - _KNOWN_KEYS):
+            if rope.values[key] is not None:
+                raise rope.refusal(key, "rotary settings without it")
         dimensions = int(head_dim * rope.number("partial_rotary_factor", turned_share))
         if dimensions % 2 or not 0 < dimensions <= head_dim:
             raise rope.refusal("partial_rotary_factor", f"a share that is an even number of {head_dim} dimensions")
