@@ -8,12 +8,14 @@ from typing import Any
 
 from ninfer.plugin import Checkpoint, CheckpointError, StoredTensor
 from ninfer_hf_checkpoint.experts import fuse_experts
-from ninfer_hf_checkpoint.quantised import WAY_OUT, with_quantised_matrices
+from ninfer_hf_checkpoint.index import INDEX, find_shards
+from ninfer_hf_checkpoint.quantised import with_quantised_matrices
+from ninfer_hf_checkpoint.settings import require_readable
 from ninfer_hf_checkpoint.shard import MappedTensor, Shard, describe_shard, open_shard
 from ninfer_hf_checkpoint.sources import Source, find_source
 
-_INDEX = "model.safetensors.index.json"
-_QUANTISERS = ("compressed-tensors", "modelopt", "fp8", "gptq", "awq", "auto-round")
+# Where GPTQ, auto-round, AWQ and ModelOpt leave their settings, if not in config.json.
+_SETTINGS_FILES = ("quantize_config.json", "quantization_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 class HfLoader:
@@ -61,36 +63,26 @@ class HfCheckpoint:
         return tensors
 
     def _mapped_tensors(self) -> Mapping[str, MappedTensor]:
-        if _INDEX not in self._names:
-            return self._open(self._only_shard()).tensors
-        placement = self._read_index()
-        shards = {name: self._open(name) for name in sorted(set(placement.values()))}
-        for tensor, shard in placement.items():
-            if tensor not in shards[shard].tensors:
-                raise CheckpointError(
-                    f"{shard} of {self.location} lacks {tensor}, which {_INDEX} places there; download both again"
-                )
-        return {tensor: shards[shard].tensors[tensor] for tensor, shard in placement.items()}
+        """All that the shards hold, listed or not. The index only decides between two tensors of one name."""
+        tensors: dict[str, MappedTensor] = {}
+        for file, shard in self._shards.items():
+            tensors |= {k: v for k, v in shard.tensors.items() if k not in tensors or self._placement.get(k) == file}
+        return tensors
 
-    def _only_shard(self) -> str:
-        shards = sorted(name for name in self._names if name.endswith(".safetensors"))
-        if "model.safetensors" in shards:
-            return "model.safetensors"
-        if not shards:
-            raise CheckpointError(f"{self.location} has no .safetensors files; download the weights in that format")
-        if len(shards) > 1 or ("-of-" in shards[0] and "-of-00001." not in shards[0]):
-            raise CheckpointError(f"{self.location} has shards but no {_INDEX}; download it too")
-        return shards[0]
+    @cached_property
+    def _shards(self) -> dict[str, Shard]:
+        return {name: self._open(name) for name in find_shards(self.location, self._names, self._placement)}
 
-    def _read_index(self) -> dict[str, str]:
-        placement = self._json(_INDEX).get("weight_map")
+    @cached_property
+    def _placement(self) -> dict[str, str]:
+        if INDEX not in self._names:
+            return {}
+        placement = self._json(INDEX).get("weight_map")
         if not (isinstance(placement, dict) and placement and all(isinstance(x, str) for x in placement.values())):
-            raise self._damaged(_INDEX, "it has no weight_map from tensors to files")
+            raise self._damaged(INDEX, "it has no weight_map from tensors to files")
         for shard in sorted(set(placement.values())):
             if "/" in shard or "\\" in shard:
-                raise self._damaged(_INDEX, f"it names the path {shard!r}, and shards must lie beside it")
-            if shard not in self._names:
-                raise CheckpointError(f"{self.location} lacks {shard}, which {_INDEX} lists; download it")
+                raise self._damaged(INDEX, f"it names the path {shard!r}, and shards must lie beside it")
         return placement
 
     def _open(self, name: str) -> Shard:
@@ -113,28 +105,15 @@ class HfCheckpoint:
         return {name: open_shard(self._source.fetch(name)) for name in self._remote}
 
     def _quantisation_settings(self) -> Mapping[str, Any]:
-        """Refuses what the tensors alone would not give away."""
         if isinstance(self.config.get("quantization"), dict):
             raise self._mlx()
         configs = [each for each in (self.config, self.config.get("text_config")) if isinstance(each, dict)]
-        settings = next((found for each in configs if isinstance(found := each.get("quantization_config"), dict)), {})
-        method = settings.get("quant_method")
-        if method is not None and method not in _QUANTISERS:
-            raise self._unsupported(f"with {method!s:.40}")
-        if method in ("gptq", "awq") and settings.get("bits", 4) != 4:
-            raise self._unsupported(f"to {settings['bits']!s:.40} bits with {method}")
-        groups = settings.get("config_groups")
-        for group in groups.values() if isinstance(groups, dict) else ():
-            match group:
-                case {"weights": {"type": "int", "num_bits": bits}} if bits != 4:
-                    raise self._unsupported(f"to integers of {bits!s:.40} bits")
-        if method == "awq" and str(settings.get("version", "gemm")).lower() != "gemm":
-            raise self._unsupported(f"in AWQ's {settings['version']!s:.40} layout")
-        if settings.get("desc_act") and settings.get("group_size") != -1:
-            raise self._unsupported("in activation order (desc_act)")
-        if settings.get("transform_config"):
-            raise self._unsupported("after rotating its weights (transform_config)")
-        return settings
+        given = [each.get(key) for each in configs for key in ("quantization_config", "compression_config")]
+        found = [each for each in given if each and isinstance(each, dict)]
+        found = found or [self._json(name) for name in _SETTINGS_FILES if name in self._names]
+        for settings in found:
+            require_readable(self.location, settings)
+        return found[0] if found else {}
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -152,6 +131,3 @@ class HfCheckpoint:
         return CheckpointError(
             f"{self.location} is an MLX conversion, whose tensors are laid out differently; use the original checkpoint"
         )
-
-    def _unsupported(self, how: str) -> CheckpointError:
-        return CheckpointError(f"{self.location} is quantised {how}, which ninfer does not read; {WAY_OUT}")

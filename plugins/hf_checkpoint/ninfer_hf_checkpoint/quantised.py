@@ -7,13 +7,16 @@ import numpy as np
 
 from ninfer.plugin import CheckpointError, PackedTensor, Planes, StoredTensor
 from ninfer_fp8 import BLOCK, BLOCK_FP8, FP8
+from ninfer_hf_checkpoint.settings import WAY_OUT
 from ninfer_hf_checkpoint.shard import FLOATS, MappedTensor
 from ninfer_int4 import INT4, join_groups
 from ninfer_nvfp4 import NVFP4
 
 Rows = Callable[[int, int], np.ndarray]
 
-WAY_OUT = "use the BF16 checkpoint with --weights, or one in NVFP4, FP8 or 4-bit integers"
+# These say how to round activations and the KV cache, which ninfer scales in its own way, or repeat the shape.
+_UNNEEDED = {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "weight_shape"}
+_UNNEEDED |= {"q_scale", "k_scale", "v_scale", "k_bias", "v_bias"}
 _AWQ_NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 _NIBBLE_SHIFTS = np.arange(0, 32, 4, dtype=np.uint32)
 
@@ -30,6 +33,8 @@ def with_quantised_matrices(
     for prefix, members in modules.items():
         module = _Module(location, prefix, members, settings)
         if matrix := module.matrix():
+            if unknown := members.keys() - module.taken - _UNNEEDED - {"bias"}:
+                raise module.refusal(f"it also has {', '.join(sorted(unknown)):.200}")
             for leaf in members.keys() - {"bias"}:
                 del found[f"{prefix}.{leaf}"]
             found[f"{prefix}.weight"] = matrix
@@ -46,6 +51,7 @@ class _Module:
         self, location: str, prefix: str, members: Mapping[str, MappedTensor], settings: Mapping[str, Any]
     ) -> None:
         self._location, self._prefix, self._members, self._settings = location, prefix, members, settings
+        self.taken: set[str] = set()  # the members that `matrix` has used
 
     def matrix(self) -> PackedTensor | None:
         """None if the module is not quantised."""
@@ -53,8 +59,7 @@ class _Module:
         if leaf is None or (leaf == "weight" and self._members[leaf].dtype in FLOATS):
             return None
         codes = self._members[leaf]
-        if "pre_quant_scale" in self._members:
-            raise self.refusal("its inputs are scaled first, by pre_quant_scale")
+        self.taken.add(leaf)
         if len(codes.shape) == 2 and all(codes.shape):
             match leaf, codes.dtype:
                 case "qweight", "I32":
@@ -85,18 +90,18 @@ class _Module:
         rows, columns = codes.shape
         blocks = -(-rows // BLOCK), -(-columns // BLOCK)
         leaf = "weight_scale_inv" if "weight_scale_inv" in self._members else "weight_scale"  # both multiply
-        scales = self._member(leaf, FLOATS, (), (1,), (rows,), (rows, 1), blocks)
+        scales = self._member(leaf, FLOATS, (), (1,), (rows,), (rows, 1), blocks, (blocks[0], 1, blocks[1], 1))
 
         def by_row(start: int, stop: int) -> Planes:
             row_scales = np.broadcast_to(scales.array().reshape(-1), rows)[start:stop].astype(np.float64)
             return {"codes": codes.array()[start:stop], "row_scales": row_scales}
 
         def by_block(start: int, stop: int) -> Planes:
-            of_rows = scales.array().astype(np.float32)[np.arange(start, stop) // BLOCK]
+            of_rows = scales.array().reshape(blocks).astype(np.float32)[np.arange(start, stop) // BLOCK]
             return {"codes": codes.array()[start:stop], "scales": of_rows.view(np.uint8)}
 
         calibrated = self._has_input_scale() or _scales_fp8_inputs_as_they_come(self._settings)
-        if scales.shape == blocks:
+        if scales.shape == blocks or len(scales.shape) == 4:  # ModelOpt keeps the axes that it reduced over
             return PackedTensor(codes.shape, BLOCK_FP8, by_block, calibrated)
         return PackedTensor(codes.shape, FP8, by_row, calibrated)
 
@@ -181,6 +186,7 @@ class _Module:
             raise self.refusal(f"it has no {leaf}")
         if tensor.dtype not in dtypes or tensor.shape not in shapes:
             raise self.refusal(f"{leaf} is {tensor.dtype} {list(tensor.shape)}")
+        self.taken.add(leaf)
         return tensor
 
     def refusal(self, cause: str) -> CheckpointError:

@@ -53,6 +53,51 @@ def test_the_index_is_preferred_to_a_single_file(folder):
     assert {name: tensor.read(0, 1)[0, 0] for name, tensor in tensors_of(folder).items()} == {"a": 0, "b": 1}
 
 
+FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+
+
+def with_files(folder, files, index):
+    """Each file's tensors hold its place in `files`."""
+    (folder / "model.safetensors").unlink()
+    for place, (file, names) in enumerate(files.items()):
+        save_file({name: MATRIX + place for name in names}, folder / file)
+    if index:
+        write_index(folder, index)
+    return {name: tensor.read(0, 1)[0, 0] for name, tensor in tensors_of(folder).items()}
+
+
+@pytest.mark.parametrize(
+    ("files", "index"),
+    [
+        ({FIRST: "a", SECOND: "b"}, None),
+        ({FIRST: "a", SECOND: "b"}, {"a": SECOND, "b": FIRST, "dropped": FIRST}),
+        ({FIRST: "a", SECOND: "b"}, {"a": "model-00001-of-00015.safetensors"}),
+        ({FIRST: "ab", SECOND: "b"}, {"a": FIRST, "b": SECOND}),
+        ({FIRST: "a", SECOND: "b", "consolidated.safetensors": "c"}, None),
+        ({"model.safetensors": "a", "model_mtp.safetensors": "b"}, None),
+        ({"model.safetensors": "a", "model_mtp.safetensors": "b"}, {"a": FIRST, "b": SECOND}),
+        ({"model.safetensors": "a", "model_mtp.safetensors": "b", FIRST: "a"}, {"a": FIRST}),
+        ({"model.safetensors": "a", "x.safetensors": "b"}, {"c": "model.safetensors", "d": "x.safetensors", "e": "y"}),
+    ],
+)
+def test_a_stale_or_missing_index_does_not_stop_whole_weights(folder, files, index):
+    assert with_files(folder, files, index) == {"a": 0, "b": 1}
+
+
+@pytest.mark.parametrize(
+    ("files", "index", "message"),
+    [
+        ({FIRST: "a"}, None, f"lacks the shard {SECOND}"),
+        ({FIRST: "a"}, {"a": FIRST, "b": SECOND}, f"lacks {SECOND}, which"),
+        ({FIRST: "a", SECOND: "b", "model-00001-of-00001.safetensors": "ab"}, None, "several sets"),
+        ({"x.safetensors": "a", "y.safetensors": "a"}, None, "several sets"),
+    ],
+)
+def test_weights_that_are_incomplete_or_ambiguous_are_refused(folder, files, index, message):
+    with pytest.raises(CheckpointError, match=message):
+        with_files(folder, files, index)
+
+
 def test_a_lone_shard_needs_no_index(folder):
     (folder / "model.safetensors").rename(folder / "model.safetensors-00001-of-00001.safetensors")
     assert list(tensors_of(folder)) == ["a"]
@@ -92,8 +137,11 @@ def with_header(header):
         ("config.json", b'{"quantization_config": {"quant_method": "awq", "version": "gemv"}}', "gemv layout"),
         (INDEX, b"{}", "no weight_map"),
         (INDEX, b'{"weight_map": {"a": "../model.safetensors"}}', "shards must lie beside it"),
-        (INDEX, b'{"weight_map": {"a": "gone.safetensors"}}', "lacks gone.safetensors"),
-        (INDEX, b'{"weight_map": {"b": "model.safetensors"}}', "lacks b"),
+        ("config.json", b'{"quantization_config": {"new_step": {"size": 32}}}', "the setting new_step"),
+        ("config.json", b'{"quantization_config": {"rotation": "hadamard"}}', r"\(rotation\)"),
+        ("config.json", b'{"quantization_config": {"extra_config": {"a": {"hadamard_size": 8}}}}', "hadamard_size"),
+        ("config.json", b'{"text_config": {"compression_config": {"transform_config": {"a": 1}}}}', "transform_c"),
+        ("quantization_config.json", b'{"rotation_config": "default"}', "rotation_config"),
         ("model.safetensors", b"<html>Not found</html>", "does not start with a safetensors header"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model.safetensors", with_header(b"{\xff"), "header is not a JSON object"),

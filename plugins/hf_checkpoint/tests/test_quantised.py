@@ -51,6 +51,36 @@ def test_each_sample_loads_as_it_is_stored(device, test_data, tmp_path, sample):
     np.testing.assert_allclose(stored_on(device, some, tensor.weight_format), expected[rows], rtol=tolerance)
 
 
+def quantised_by(test_data, folder, sample, with_settings=True):
+    samples = test_data / "data/quantisers"
+    shutil.copyfile(samples / f"{sample}.safetensors", folder / "model.safetensors")
+    settings = json.loads((samples / "quantization_configs.json").read_text())[sample]
+    return tensors_of(folder, **(settings if with_settings else {}))
+
+
+@pytest.mark.parametrize(
+    "sample", ["modelopt_fp8_block", *(f"autoround_{x}" for x in ("nvfp4", "w4_sym", "w4_asym", "w4_gptq", "w4_awq"))]
+)
+def test_what_quantisers_wrote_is_close_to_its_source(test_data, tmp_path, sample):
+    ((name, tensor),) = quantised_by(test_data, tmp_path, sample).items()
+    source = load_file(test_data / "data/quantisers/source_k_proj.safetensors")[name].astype(np.float32)
+    error = np.linalg.norm(tensor.read(0, len(source)) - source) / np.linalg.norm(source)
+    assert error < (0.03 if "fp8" in sample else 0.13)
+
+
+@pytest.mark.parametrize(
+    ("sample", "with_settings", "cause"),
+    [
+        ("autoround_nvfp4_rot", True, "rotation_config"),
+        ("autoround_w4_spin", True, "spinquant_config"),
+        ("autoround_w4_spin", False, "k_proj .*spinquant_r1_size, spinquant_r1_type"),
+    ],
+)
+def test_rotated_weights_are_refused(test_data, tmp_path, sample, with_settings, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        quantised_by(test_data, tmp_path, sample, with_settings)
+
+
 @pytest.mark.parametrize(("group", "name"), [(32, "int4-g32"), (64, "int4-g64"), (256, "int4-g128")])
 def test_other_group_sizes(tmp_path, group, name):
     scales = np.arange(1, 1 + 8 * 512 // group, dtype=np.float16).reshape(8, -1)
@@ -83,6 +113,8 @@ def test_the_config_says_what_a_stored_gptq_zero_point_means(tmp_path, settings,
     [
         ("gptq_int4", lambda each: {"proj.g_idx": each["proj.g_idx"][::-1].copy()}, "activation order"),
         ("gptq_int4", lambda each: {"proj.qzeros": np.zeros((2, 8), np.int32)}, r"qzeros is I32 \[2, 8\]"),
+        ("awq_int4", lambda each: {"proj.pre_quant_scale": np.ones(256, np.float16)}, "also has pre_quant_scale"),
+        ("gptq_int4", lambda each: {"proj.weight_scale": np.ones(1, np.float32)}, "also has weight_scale"),
         ("awq_int4", lambda each: {"proj.qweight": np.zeros((256, 8), np.int32)}, "not hold 4-bit weights"),
         ("ct_int4_sym", lambda each: {"proj.weight_shape": np.array([16, 128])}, "not of 4 bits"),
         ("ct_int4_sym", lambda each: {"proj.weight_scale": np.ones((16, 16), np.float16)}, "16 groups in 256"),
