@@ -8,10 +8,11 @@ from ninfer.chat.events import Reply
 from ninfer.chat.from_json import read_conversation
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
-from ninfer.options import Options
+from ninfer.options import Options, declared_options
 from ninfer.plan import ResidencyPlan
 from ninfer.registry import Registry
 from ninfer.service import Service
+from ninfer.translation.sources import translate_keywords
 
 __all__ = ["Engine", "Stream"]
 
@@ -27,7 +28,8 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         registry = Registry()
         registry.warn_of_faults()
-        self._service = Service(Options.from_keywords(model, options, registry.options), registry)
+        keywords = translate_keywords(options, [*declared_options(Options), *registry.options])
+        self._service = Service(Options.from_keywords(model, keywords, registry.options), registry)
         self._service.start()
 
     @property

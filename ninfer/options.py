@@ -1,5 +1,6 @@
 """What was asked for at start-up. Each option is declared once; the flags and the Python API both come from it."""
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,8 @@ from typing import Any
 import attrs
 
 from ninfer.errors import OptionError
+
+GROUPS = ("model", "memory", "speculative decoding", "context cache", "vision", "scheduling", "device and kernels")
 
 
 @attrs.frozen
@@ -24,6 +27,7 @@ class Option:
     repeats: bool = False  # the flag may be given several times, and the value is a tuple
     metavar: str | None = None
     needs: str | None = None  # another option, without which this one is refused
+    group: str = ""  # its heading in --help: one of GROUPS, or a plugin's own
 
     @property
     def flag(self) -> str:
@@ -83,6 +87,7 @@ class FormatSwitch(Option):
 
     kind: type = bool
     default: Any = False
+    group: str = "memory"
     role: str  # such as "embedding" or "head"
     format: str
 
@@ -111,53 +116,50 @@ def declared_options(holder: type) -> list[Option]:
     return [field.metadata["option"](field.name) for field in attrs.fields(holder) if "option" in field.metadata]
 
 
-def _mapped(meaning: str) -> Any:
-    """A count that the C++ NInfer has as a budget of its own."""
-    return option(int, None, meaning, minimum=0, maximum=1 << 20)
+_model, _memory, _drafting, _cache, _vision, _scheduling, _kernels = (
+    functools.partial(option, group=group) for group in GROUPS
+)
 
 
 @attrs.frozen(kw_only=True)
 class CacheOptions:
     """The context cache's part of Options."""
 
-    no_prefix_reuse: bool = option(bool, False, "turn the context cache off")
-    host_context_mib: float | str | None = option(
+    no_prefix_reuse: bool = _cache(bool, False, "turn the context cache off")
+    host_context_mib: float | str | None = _cache(
         float, None, "RAM for the context cache; auto is 8192 and 8 states, or half of what is free (default: none)",
         minimum=0, maximum=1 << 30, choices=("auto",),
     )  # fmt: skip
-    gpu_checkpoints: int = option(
-        int, 0, "add room for this many checkpoints to the KV pool, as far as it fits", minimum=0, maximum=1 << 20
+    host_context_percent: int | None = _cache(
+        int, None, "largest share of the free RAM for it; in place of auto, its size", minimum=1, maximum=100
     )
-    auto_host_cache: bool = option(bool, False, "size that from the free RAM instead")
-    host_cache_reserve_mib: int = option(int, 3072, "RAM that it leaves free", minimum=0, needs="auto_host_cache")
-    host_cache_max_mib: int | None = option(int, None, "most RAM that it takes", minimum=1, needs="auto_host_cache")
-    host_cache_percent: int = option(
-        int, 100, "largest share of the free RAM that it takes", minimum=1, maximum=100, needs="auto_host_cache"
+    host_headroom_mib: int = _cache(int, 1024, "RAM that it leaves free, since it cannot be swapped", minimum=0)
+    host_checkpoints: int | None = _cache(
+        int, None, "add room for this many states to that RAM, in place of auto's 8", minimum=0, maximum=1 << 20
     )
-    context_store: str | None = option(str, None, "folder in which the cache outlasts a restart", metavar="DIR")
-    context_store_max_gib: float | None = option(
+    gpu_checkpoints: int = _cache(
+        int, 0, "add room for this many states to the KV pool, as far as it fits", minimum=0, maximum=1 << 20
+    )
+    max_spare_checkpoints: int | None = _cache(
+        int, None, "most checkpoints in one prompt that serve only edits (default: any number)", minimum=0
+    )
+    context_store: str | None = _cache(str, None, "folder in which the cache outlasts a restart", metavar="DIR")
+    context_store_max_gib: float | None = _cache(
         float, None, "its size (default: half of the free disk)", minimum=0.001, maximum=1 << 30, needs="context_store"
     )
-    context_store_ttl_hours: float = option(
+    context_store_ttl_hours: float = _cache(
         float, 168.0, "how long it keeps what is unused; 0: for ever", minimum=0, needs="context_store"
     )
-    context_store_idle_seconds: float = option(
+    context_store_idle_seconds: float = _cache(
         float, 30.0, "write what has been unused this long; 0: only before eviction and at the end",
         minimum=0, needs="context_store",
     )  # fmt: skip
-    context_store_restore_seconds: float = option(
+    context_store_restore_seconds: float = _cache(
         float, 120.0, "how long a request may wait for the disk", minimum=0, maximum=86400, needs="context_store"
     )
-    context_store_flush_seconds: float = option(
+    context_store_flush_seconds: float = _cache(
         float, 60.0, "how long to go on writing at the end", minimum=0, maximum=86400, needs="context_store"
     )
-    device_state_slots: int | None = _mapped("add room for this many checkpoints' states to the KV pool")
-    host_state_slots: int | None = _mapped("size the cache's RAM as this many states (default: 8) plus --host-kv-mib")
-    host_kv_mib: int | None = _mapped("size the cache's RAM as this (default: 8192) plus --host-state-slots")
-    max_private_continuations: int | None = _mapped("with --max-shared-prefixes, the least default of host-state-slots")
-    max_shared_prefixes: int | None = _mapped("see --max-private-continuations")
-    max_long_anchors_per_continuation: int | None = _mapped("most spare checkpoints in one prompt")
-    context_cost_presets: str | None = option(str, None, "accepted and not read", metavar="FILE")
 
     def __attrs_post_init__(self) -> None:
         given = [
@@ -174,72 +176,72 @@ class Options(CacheOptions):
     """Everything that is fixed when an engine starts."""
 
     model: str = attrs.field(converter=os.fspath)
-    device: int | str | None = option(
+    device: int | str | None = _kernels(
         int, None, "CUDA device index, cpu, or numpy for the slow definitions (default: 0, or cpu without a GPU)",
         minimum=0, choices=("cpu", "numpy"),
     )  # fmt: skip
-    threads: int | None = option(int, None, "on the CPU (default: its physical cores)", minimum=1, maximum=512)
-    weights: str | None = option(str, None, "quantise while loading (default: as stored)", metavar="SCHEME")
-    kv_dtype: str = option(str, "bf16", "format of the KV cache", metavar="CODEC")
-    max_context: int | str | None = option(
+    threads: int | None = _kernels(int, None, "on the CPU (default: its physical cores)", minimum=1, maximum=512)
+    weights: str | None = _model(str, None, "quantise while loading (default: as stored)", metavar="SCHEME")
+    kv_dtype: str = _memory(str, "bf16", "format of the KV cache", metavar="CODEC")
+    max_context: int | str | None = _memory(
         int,
         None,
         "prompt plus output, per request; auto takes what fits the GPU (default: 32768, or the model's limit if lower)",
         minimum=2,
         choices=("auto",),
     )
-    fit_context: int | None = option(
+    fit_context: int | None = _memory(
         int, None, "lower max-context to what fits, but fail below this many tokens", minimum=2, metavar="MIN"
     )
-    embedding_on_host: bool = option(bool, False, "keep the embedding table in pinned RAM, where the GPU reads it")
-    prefill_chunk: int | None = option(
+    embedding_on_host: bool = _memory(bool, False, "keep the embedding table in pinned RAM, where the GPU reads it")
+    prefill_chunk: int | None = _scheduling(
         int, None, "prompt tokens per pass, a multiple of 128 (default: 2048, or 4096 on a card of over 40 GiB)",
         minimum=128, maximum=16384,
     )  # fmt: skip
-    prefill_activations: str | None = option(
+    prefill_activations: str | None = _kernels(
         str, None, "number format of a long prefill's matmuls (default: fp8 where calibrated for it, otherwise bf16)",
         choices=("bf16", "fp8", "int8", "nvfp4"),
     )  # fmt: skip
-    chat_template: str | None = option(str, None, "Jinja template to use instead of the model's", metavar="FILE")
-    architecture: str | None = option(
+    chat_template: str | None = _model(str, None, "Jinja template to use instead of the model's", metavar="FILE")
+    architecture: str | None = _model(
         str, None, "model plugin to use (default: recognised from the files)", metavar="NAME"
     )
-    max_concurrency: int = option(int, 1, "requests that run at once", minimum=1, maximum=32)
-    max_pending_requests: int = option(int, 16, "requests that may wait for a slot", minimum=0)
-    pending_timeout_ms: int = option(int, 600_000, "how long a request may wait for a slot", minimum=1)
-    kv_capacity: int | str | None = option(
+    max_concurrency: int = _scheduling(int, 1, "requests that run at once", minimum=1, maximum=32)
+    max_pending_requests: int = _scheduling(int, 16, "requests that may wait for a slot", minimum=0)
+    pending_timeout_ms: int = _scheduling(int, 600_000, "how long a request may wait for a slot", minimum=1)
+    kv_capacity: int | str | None = _memory(
         int, None, "tokens in the shared KV pool; auto takes what fits (default: max-context)",
         minimum=1, choices=("auto",),
     )  # fmt: skip
-    kv_cache_mib: float | None = option(
+    kv_cache_mib: float | None = _memory(
         float, None, "memory for that pool and the running requests' states, in place of --kv-capacity",
         minimum=0.001, maximum=1 << 30,
     )  # fmt: skip
-    memory_headroom_mib: int = option(int, 1024, "memory that auto leaves free, for a desktop's needs", minimum=0)
-    max_gpu_mib: int | None = option(int, None, "most GPU memory to take (default: what is free)", minimum=1)
-    spec: str | None = option(str, None, "drafter for speculative decoding (default: none)", metavar="DRAFTER")
-    draft_tokens: int | None = option(
+    memory_headroom_mib: int = _memory(int, 1024, "memory that auto leaves free, for a desktop's needs", minimum=0)
+    max_gpu_mib: int | None = _memory(int, None, "most GPU memory to take (default: what is free)", minimum=1)
+    spec: str | None = _drafting(str, None, "drafter for speculative decoding (default: none)", metavar="DRAFTER")
+    draft_tokens: int | None = _drafting(
         int, None, "drafts in a round (default: what suits the drafter)", minimum=1, maximum=15, needs="spec"
     )
-    draft_model: str | None = option(
+    draft_model: str | None = _drafting(
         str, None, "folder or hub name of a drafter that the model lacks", metavar="PATH", needs="spec"
     )
-    vision: bool = option(bool, False, "load the vision tower, without which images and video are refused")
-    max_media_tokens: int = option(
+    vision: bool = _vision(bool, False, "load the vision tower, without which images and video are refused")
+    max_media_tokens: int = _vision(
         int, 16384, "tokens for one image or video, which is scaled down to fit; fewer need less GPU memory",
         minimum=256, maximum=16384, needs="vision",
     )  # fmt: skip
-    media_cache_mib: int = option(int, 1024, "RAM that keeps decoded and encoded media for reuse; 0: none", minimum=0)
-    media_live_mib: int = option(int, 2048, "RAM for all media that are decoded or being decoded", minimum=1)
-    media_preprocess_threads: int = option(
+    media_cache_mib: int = _vision(int, 1024, "RAM that keeps decoded and encoded media for reuse; 0: none", minimum=0)
+    media_live_mib: int = _vision(int, 2048, "RAM for all media that are decoded or being decoded", minimum=1)
+    media_preprocess_threads: int = _vision(
         int, 0, "files that are decoded at once; 0: one a core, up to 16", minimum=0, maximum=64
     )
-    allow_private_media: bool = option(
+    allow_private_media: bool = _vision(
         bool, False, "let a server's clients name media at loopback, private and link-local addresses", needs="vision"
     )
-    random_weights: bool = option(bool, False, "make up the weights instead of reading them, to measure speed")
-    no_cuda_graph: bool = option(bool, False, "launch decode kernels one by one")
-    portable_kernels: bool = option(bool, False, "use only what an RTX 3090 has; on the CPU, no AVX2")
+    random_weights: bool = _model(bool, False, "make up the weights instead of reading them, to measure speed")
+    no_cuda_graph: bool = _kernels(bool, False, "launch decode kernels one by one")
+    portable_kernels: bool = _kernels(bool, False, "use only what an RTX 3090 has; on the CPU, no AVX2")
     plugin_options: Mapping[str, Any] = attrs.field(factory=dict)  # values of the options that plugins declare
 
     def __attrs_post_init__(self) -> None:

@@ -21,6 +21,7 @@ from ninfer.cli.flags import Command, engine_flags
 from ninfer.cli.terminal import log
 from ninfer.options import Options, spellings
 from ninfer.registry import Registry
+from ninfer.translation.table import TABLE
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -187,12 +188,20 @@ def test_every_flag_is_in_a_table():
     assert not missing, f"give each of these a row in a table under docs/: {' '.join(missing)}"
 
 
+def test_every_translated_flag_and_key_is_on_its_page():
+    page = PAGES["docs/from-cpp.md"]
+    flags = {flag.replace("--no-", "--")[2:].replace("-", "_") for flag in flags_in(page)}
+    assert {row.name for row in TABLE if row.name} <= flags
+    assert {row.key for row in TABLE if row.key} <= set(re.findall(r"`([\w.]+)`", page))
+
+
 def test_flag_tables_name_real_flags_with_their_real_defaults():
     declared, wrong, compared = declared_flags(), [], 0
+    known = {"--help", *declared, *(f"--{no}{row.name}".replace("_", "-") for row in TABLE for no in ("", "no-"))}
     for page, row in table_rows():
         first = next(iter(row.values()))
         flags = flags_in(first) if first.startswith("`--") else []
-        wrong += [f"{page}: there is no {flag}" for flag in flags if flag not in declared and flag != "--help"]
+        wrong += [f"{page}: there is no {flag}" for flag in flags if flag not in known]
         stated = [each.strip("*`") for each in row["Default"].split(", ")] if row.get("Default") else []
         for flag, text in zip(flags, stated, strict=True) if len(flags) == len(stated) else ():
             options = [each for each in declared.get(flag, ()) if each.kind is not bool]

@@ -50,12 +50,12 @@ def perplexity() -> int:
 
 
 def _run(words: list[str]) -> int:
+    command = words.pop(0) if words and words[0] in SUBCOMMANDS else "generate"
     if words[:1] == ["--version"]:
         from importlib import metadata
 
         print("ninfer", metadata.version("ninfer"))
         return 0
-    command = words.pop(0) if words and words[0] in SUBCOMMANDS else "generate"
 
     from ninfer.cli.plan import describe
     from ninfer.plan import DoesNotFitError

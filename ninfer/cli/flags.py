@@ -13,16 +13,23 @@ from typing import Any
 import attrs
 
 from ninfer.cli.config import MODEL, read_config
-from ninfer.cli.terminal import LOG_LEVELS, configure_logging
+from ninfer.cli.terminal import LOG_LEVELS, configure_logging, log
 from ninfer.errors import OptionError
-from ninfer.options import Option, Options, declared_options, spellings
+from ninfer.options import GROUPS, Option, Options, declared_options, spellings
 from ninfer.registry import Catalog, Registry
+from ninfer.translation.sources import Source, add, combine
+from ninfer.translation.table import IGNORED_VARIABLES, VARIABLES
+from ninfer.translation.vocabulary import CatalogOption, Vocabulary
 
 JSON = Option("json", bool, False, "print JSON instead of a table")
 LOG_LEVEL = Option("log_level", str, "info", "how much to say on stderr", choices=tuple(LOG_LEVELS))
-CONFIG = Option("config", str, None, "TOML file of flags and MODEL, which the command line overrides", metavar="FILE")
+CONFIG = Option("config", str, None, "file of flags and MODEL, which the command line overrides", metavar="FILE")
 
 _HELP_COLUMN = 30
+_OTHER_SPELLINGS = (
+    "Every switch also has an opposite, such as --no-vision, and takes =true or =false. The flags and config files of "
+    "the C++ NInfer and its RTX 3090 fork are translated into these: see the table in docs/from-cpp.md."
+)
 
 
 @attrs.frozen
@@ -52,6 +59,7 @@ class Command:
     takes_model: bool = True
     takes_output: bool = False
     variables: Mapping[str, str] = attrs.field(factory=dict)  # option's name -> environment variable that may give it
+    log_times: bool = False
 
     @property
     def name(self) -> str:
@@ -62,63 +70,87 @@ class Command:
     def all_groups(self) -> dict[str, Sequence[Option]]:
         return {**self.groups, "general": [CONFIG, LOG_LEVEL] if self.takes_model else [LOG_LEVEL]}
 
+    @property
+    def runs_kernels(self) -> bool:
+        return any(each.name == "device" for options in self.groups.values() for each in options)
+
     def parse(self, argv: Sequence[str]) -> Arguments:
         """Reads the command line, over the environment, over --config, and applies --log-level.
 
         Prints the help and exits if that was asked for.
         """
         options = [each for group in self.all_groups.values() for each in group]
-        by_flag = {flag: each for each in options for flag in spellings(each)}
-        models: list[str] = []
-        given: dict[str, Any] = {}
-        words = iter(argv)
-        for word in words:
-            flag, equals, attached = word.partition("=")
-            if word in ("-h", "--help"):
-                print(self.help())
-                raise SystemExit(0)
-            if not word.startswith("-") and len(models) < self.takes_model + self.takes_output:
-                models.append(word)
-            elif flag not in by_flag:
-                raise _unknown(flag if word.startswith("-") else word, by_flag)
-            elif (option := by_flag[flag]).kind is bool:
-                if equals:
-                    raise OptionError(f"{flag} is a switch, and takes no value")
-                given[option.name] = flag == option.flag
-            elif (text := attached if equals else next(words, None)) is None:
-                raise OptionError(f"{flag} needs a value: {flag} {_metavar(option)}")
-            else:
-                value = option.parse(text)
-                given[option.name] = (*given.get(option.name, ()), value) if option.repeats else value
-        given = self._from_file(given.get(CONFIG.name), by_flag) | self._from_environment(given) | given
+        vocabulary = Vocabulary(options)
+        models, typed = self._read_words(argv, vocabulary)
+        sources = [self._from_environment(typed, vocabulary), typed]
+        if CONFIG.name in typed:
+            of_files = Vocabulary([MODEL, *(each for each in options if each is not CONFIG)])
+            sources[:0] = read_config(typed[CONFIG.name].value, self.name, of_files)
+        given, notes = combine(sources, vocabulary)
         if (model := given.pop(MODEL.name, None)) and len(models) < 1 + self.takes_output:
             models.insert(0, model)
         if self.takes_model and not models:
             raise OptionError(f"no model was given; usage: {self.usage.splitlines()[0]} (--help says more)")
-        arguments = Arguments("".join(models[:1]), given, {each.name: each for each in options}, *models[1:])
-        configure_logging(arguments[LOG_LEVEL.name])
+        arguments = Arguments("".join(models[:1]), given, vocabulary.options, *models[1:])
+        configure_logging(arguments[LOG_LEVEL.name], self.log_times)
+        if self.runs_kernels:
+            notes += [f"{variable} is not read" for variable in IGNORED_VARIABLES if variable in os.environ]
+        for note in notes:
+            log.info("%s", note)
         return arguments
 
     def help(self) -> str:
         width = max(60, min(shutil.get_terminal_size().columns, 120))
-        sections = ["usage: " + self.usage.replace("\n", "\n       "), textwrap.fill(self.description, width)]
+        entries: dict[str, list[str]] = {}
         for heading, options in self.all_groups.items():
-            sections.append("\n".join([f"{heading}:", *(_help_entry(each, width) for each in options)]))
+            for each in sorted(options, key=_place):
+                entries.setdefault(each.group or heading, []).append(_help_entry(each, width))
+        sections = ["usage: " + self.usage.replace("\n", "\n       "), textwrap.fill(self.description, width)]
+        sections += ["\n".join([f"{heading}:", *lines]) for heading, lines in entries.items()]
+        if self.runs_kernels:
+            sections.append(textwrap.fill(_OTHER_SPELLINGS, width, break_on_hyphens=False))
         return "\n\n".join(sections)
 
-    def _from_file(self, path: str | None, by_flag: Mapping[str, Option]) -> dict[str, Any]:
-        if path is None:
-            return {}
-        return read_config(path, self.name, {flag: each for flag, each in by_flag.items() if each is not CONFIG})
+    def _read_words(self, argv: Sequence[str], vocabulary: Vocabulary) -> tuple[list[str], Source]:
+        """The words that are no flags, and what the flags set."""
+        by_flag = {each.flag: each for each in vocabulary.names.values()}
+        models: list[str] = []
+        typed: Source = {}
+        words, flags_ended = iter(argv), False
+        for word in words:
+            flag, equals, attached = word.partition("=")
+            if flags_ended or not word.startswith("-"):
+                if len(models) == self.takes_model + self.takes_output:
+                    raise OptionError(f"unknown argument: {word}")
+                models.append(word)
+            elif word == "--":
+                flags_ended = True
+            elif word in ("-h", "--help"):
+                print(self.help())
+                raise SystemExit(0)
+            elif (spelling := by_flag.get(flag)) is None:
+                raise _unknown(flag, by_flag)
+            elif (text := attached if equals else "true" if spelling.is_switch else next(words, None)) is None:
+                unit = spelling.row.unit
+                shape = unit.description if unit else f"{flag} {_metavar(spelling.syntax)}"
+                raise OptionError(f"{flag} needs a value: {shape}")
+            else:
+                add(typed, spelling, text, is_text=True)
+        return models, typed
 
-    def _from_environment(self, given: Mapping[str, Any]) -> dict[str, str]:
-        values = {}
-        for name, variable in self.variables.items():
-            if name not in given and variable in os.environ:
-                values[name] = os.environ[variable].strip()  # a secret that came from a file often ends in a newline
-                if not values[name]:  # taking it for unset would leave a server open because of a slip in a script
+    def _from_environment(self, typed: Source, vocabulary: Vocabulary) -> Source:
+        source: Source = {}
+        for name, variable in {**VARIABLES, **self.variables}.items():
+            if name in vocabulary.options and name not in typed and variable in os.environ:
+                text = os.environ[variable].strip()  # a secret that came from a file often ends in a newline
+                if not text:  # taking it for unset would leave a server open because of a slip in a script
                     raise OptionError(f"{variable} is set but empty; give it a value, or unset it")
-        return values
+                spelling = vocabulary.names[name]
+                try:
+                    add(source, spelling, text, is_text=True)
+                except OptionError as error:
+                    raise OptionError(variable + str(error).removeprefix(spelling.flag)) from None
+        return source
 
 
 def engine_flags(registry: Registry) -> list[Option]:
@@ -132,7 +164,9 @@ def engine_flags(registry: Registry) -> list[Option]:
 
     def with_names(option: Option) -> Option:
         what, bracket, default = option.help.partition(" (")
-        return attrs.evolve(option, help=f"{what}: {', '.join(catalogs[option.name].offers)}{bracket}{default}")
+        offered = tuple(catalogs[option.name].offers)
+        fields = attrs.asdict(option, recurse=False) | {"help": f"{what}: {', '.join(offered)}{bracket}{default}"}
+        return CatalogOption(**fields, offered=offered)
 
     own = [with_names(each) if each.name in catalogs else each for each in declared_options(Options)]
     return [*own, *registry.options]
@@ -143,8 +177,13 @@ def engine_options(arguments: Arguments, registry: Registry) -> Options:
 
 
 def _unknown(word: str, flags: Iterable[str]) -> OptionError:
-    close = difflib.get_close_matches(word, flags, n=1, cutoff=0.8) if word.startswith("-") else []
+    close = difflib.get_close_matches(word, flags, n=1, cutoff=0.8)
     return OptionError(f"unknown argument: {word}" + (f" (did you mean {close[0]}?)" if close else ""))
+
+
+def _place(option: Option) -> int:
+    """Groups of the help stand in the order of GROUPS, after the options that have none and before plugins' own."""
+    return GROUPS.index(option.group) if option.group in GROUPS else len(GROUPS) if option.group else -1
 
 
 def _metavar(option: Option) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import importlib
-import logging
 import signal
 import sys
 import time
@@ -44,13 +43,13 @@ def command(registry: Registry) -> Command:
     }
     defaults = [attrs.evolve(each, **random_seed) if each.name == "seed" else each for each in default_flags()]
     groups = {"server": declared_options(ServerOptions), "request defaults": defaults, "engine": engine_flags(registry)}
-    return Command("ninfer serve MODEL [flags]", _DESCRIPTION, groups, variables={"api_key": "NINFER_API_KEY"})
+    variables = {"api_key": "NINFER_API_KEY"}
+    return Command("ninfer serve MODEL [flags]", _DESCRIPTION, groups, variables=variables, log_times=True)
 
 
 def main(argv: list[str]) -> int:
     registry = installed_plugins()
     arguments = command(registry).parse(argv)
-    _log_with_times()
     server_options = ServerOptions(**arguments.among(declared_options(ServerOptions)))
     keywords = _ENGINE_DEFAULTS | arguments.among(engine_flags(registry))
     options = Options.from_keywords(arguments.model, keywords, registry.options)
@@ -79,8 +78,7 @@ def _launch(registry: Registry, flags: dict[str, Any], options: Options, server_
 
 
 def _launch_replica(log_level: str, flags: dict[str, Any], options: Options, server_options: ServerOptions) -> "Server":
-    configure_logging(log_level)
-    _log_with_times()
+    configure_logging(log_level, with_times=True)
     return _launch(find_plugins(), flags, options, server_options)
 
 
@@ -102,12 +100,3 @@ def _stop_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in zip(numbers, earlier, strict=True):
             signal.signal(number, handler)
-
-
-def _log_with_times() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.handlers = [handler]
-    of_waitress = logging.getLogger("waitress")
-    of_waitress.handlers, of_waitress.propagate = [handler], False
-    of_waitress.setLevel(max(log.level, logging.WARNING))

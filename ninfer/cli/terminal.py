@@ -17,6 +17,7 @@ LOG_LEVELS = {
 
 log = logging.getLogger("ninfer")
 
+_LINE_WITH_TIME = "%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s"
 _ERASE_LINE = "\r\x1b[K"
 
 
@@ -27,10 +28,18 @@ class _StderrHandler(logging.Handler):
         print(erase + level + self.format(record), file=sys.stderr, flush=True)
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str, with_times: bool = False) -> None:
+    """A server's lines have times, and waitress's warnings join them."""
     log.setLevel(LOG_LEVELS[level])
     log.handlers = [_StderrHandler()]
     log.propagate = False
+    if with_times:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(_LINE_WITH_TIME, "%Y-%m-%d %H:%M:%S"))
+        log.handlers = [handler]
+        of_waitress = logging.getLogger("waitress")
+        of_waitress.handlers, of_waitress.propagate = [handler], False
+        of_waitress.setLevel(max(log.level, logging.WARNING))
 
 
 class Progress:

@@ -36,8 +36,7 @@ def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Foot
     pages, limit = footprint.blueprint.pages, with_headroom if fills else memory_bytes
     if options.kv_capacity == "auto" and not options.kv_cache_mib:
         pages, limit = footprint.largest_pool(with_headroom), with_headroom
-    checkpoints = options.gpu_checkpoints or options.device_state_slots or 0
-    with_checkpoints = pages + checkpoints * footprint.resident.memory.state_pages
+    with_checkpoints = pages + options.gpu_checkpoints * footprint.resident.memory.state_pages
     pages = max(pages, min(with_checkpoints, footprint.pages_within(limit)))
     return _resized(footprint, footprint.blueprint.max_context, pages)
 

@@ -86,7 +86,7 @@ def test_a_servers_file_can_be_planned(ninfer, config, small_qwen):
         ("max-contxt = 1", "serve has no key max-contxt; did you mean max-context?"),
         ("gpu-memory = '24GiB'", "put it under that command's table"),
         ("config = 'another.toml'", "serve has no key config"),
-        ("[server]\nport = 1", "[server] is no command"),
+        ("[serv]\nport = 1", "[serv] is no command"),
         ("port = '80'", "port takes an integer from 0 to 65535, not '80'"),
         ("max-context = 64\nmax_context = 128", "max_context is set twice"),
         ("[serve]\nthinking = true\nno-thinking = true", "no-thinking is set twice"),

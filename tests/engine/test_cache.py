@@ -160,7 +160,7 @@ def test_a_reply_is_resumed_from_its_end(model):
 
 
 def test_a_branch_gets_a_checkpoint_at_the_cut_before_it(model):
-    with open_loop(model, max_context=4096, max_long_anchors_per_continuation=0) as loop:
+    with open_loop(model, max_context=4096, max_spare_checkpoints=0) as loop:
         document = text(700, 1)
         found = [ask(loop, (*document, index, *text(90, index))) for index in range(3)]
         assert [attrs.astuple(each) for each in found] == [(0, None, None), (0, None, 700), (640, "gpu", 700)]
@@ -365,7 +365,7 @@ def test_what_ram_must_give_up_is_written_first(stored):
 
 def test_a_full_store_comes_to_rest(model, tmp_path, monkeypatch):
     """It has room for two of three checkpoints that are worth the same."""
-    options = {"max_context": 2048, "max_concurrency": 3, "host_context_mib": 1, "max_long_anchors_per_continuation": 0}
+    options = {"max_context": 2048, "max_concurrency": 3, "host_context_mib": 1, "max_spare_checkpoints": 0}
     with open_loop(model, context_store=tmp_path, context_store_idle_seconds=1e-9, **options) as loop:
         loop.cache.archive.disk.pool.size = 2 * (4 + STATE_PAGES)
         finish(loop, *(submit(loop, text(300, seed)) for seed in range(3)))

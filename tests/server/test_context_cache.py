@@ -197,6 +197,9 @@ def test_a_server_that_is_killed_while_it_writes_loses_only_cache(small_qwen, tm
         ("--auto-host-cache --host-cache-percent 25", 16384, 0),
         ("--auto-host-cache --host-cache-reserve-mib 1 --host-cache-max-mib 500", 500, 0),
         ("--context-store there --context-store-ttl-hours 0 --context-store-restore-seconds 5", 8192 + 8 * 156, 0),
+        ("--host-context-mib 1000 --host-checkpoints 2 --gpu-checkpoints 1", 1000 + 2 * 156, 39),
+        ("--host-context-mib auto --host-context-percent 90 --host-headroom-mib 20000", 65536 - 20000, 0),
+        ("--host-cache-capacity 2GiB --extra-state-slots 2 --host-kv-mib 1", 2048, 2 * 39),
         ("--host-context-mib 999999", 65536 - 1024, 0),
         ("--no-prefix-reuse --host-context-mib auto", 0, 0),
     ],
@@ -213,8 +216,8 @@ def test_the_flags_become_budgets(monkeypatch, flags, mebibytes, more_pages):
 
 
 def test_flags_that_contradict_each_other_are_refused():
-    with pytest.raises(OptionError, match="--no-prefix-reuse conflicts with --host-kv-mib"):
-        Options(model="any", no_prefix_reuse=True, host_kv_mib=1)
+    with pytest.raises(OptionError, match="--no-prefix-reuse conflicts with --host-checkpoints"):
+        Options(model="any", no_prefix_reuse=True, host_checkpoints=1)
     with pytest.raises(OptionError, match="raise --host-context-mib"):
         Options(model="any", context_store="there", host_context_mib=0)
 

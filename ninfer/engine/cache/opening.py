@@ -37,7 +37,7 @@ class CacheSetup:
         identity = identify(self.blueprint, resident) if stores else b""
         shelves = Shelves(Tree(identity, memory.state_pages), mover, scheduler.pool, ram_pages)
         archive = _open_archive(options, shelves, resident) if stores else None
-        return ContextCache(scheduler, shelves, archive, options.max_long_anchors_per_continuation)
+        return ContextCache(scheduler, shelves, archive, options.max_spare_checkpoints)
 
 
 def _pin(resident: Resident, pages: int) -> tuple[Mover, int]:

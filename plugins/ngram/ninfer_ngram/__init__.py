@@ -41,9 +41,10 @@ def ninfer_proposers() -> list[Proposer]:
 @hookimpl
 def ninfer_options() -> list[Option]:
     match = f"tokens that must match before a copy (default: {MIN_MATCH_BESIDE}; alone, {MIN_MATCH_ALONE})"
+    group = "speculative decoding"
     return [
-        Option("ngram_draft_tokens", int, 0, "also draft this many tokens by copying earlier text", 0, 15),
-        Option("ngram_min_match", int, None, match, 4, MAX_MATCH),
+        Option("ngram_draft_tokens", int, 0, "also draft this many tokens by copying earlier text", 0, 15, group=group),
+        Option("ngram_min_match", int, None, match, 4, MAX_MATCH, group=group),
     ]
 
 

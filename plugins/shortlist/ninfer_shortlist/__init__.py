@@ -70,4 +70,5 @@ class DraftHead:
 
 @hookimpl
 def ninfer_options() -> list[Option]:
-    return [Option("lm_head_draft", bool, False, "draft through a 4-bit head of the commoner tokens", needs="spec")]
+    meaning = "draft through a 4-bit head of the commoner tokens"
+    return [Option("lm_head_draft", bool, False, meaning, needs="spec", group="speculative decoding")]
