@@ -1,4 +1,4 @@
-"""Bulk copies within a device's memory, and between it and RAM. This base class is for a device whose memory is RAM."""
+"""Bulk copies between a device's memory and RAM. This base class is for a device whose memory is RAM."""
 
 import ctypes
 from collections.abc import Iterable
@@ -26,12 +26,8 @@ class Copier:
         """Bytes of RAM that copies can use, for as long as the device lasts. Raises MemoryError."""
         return np.empty(nbytes, np.uint8)
 
-    def copy(self, pieces: Iterable[Piece]) -> None:
-        """In order with the device's other work."""
-        for piece in pieces:
-            ctypes.memmove(*piece)
-
     def copy_aside(self, pieces: Iterable[Piece]) -> Transfer:
         """After the work and the transfers asked for so far. Later work does not wait for it."""
-        self.copy(pieces)
+        for piece in pieces:
+            ctypes.memmove(*piece)
         return Transfer()

@@ -1,4 +1,4 @@
-"""Bulk copies on a GPU. Those that cross the bus have a stream of their own, so the copy engines overlap the rounds."""
+"""Bulk copies between a GPU and RAM, on a stream of their own, so that the copy engines overlap the rounds."""
 
 import ctypes
 from collections.abc import Callable, Iterable
@@ -41,20 +41,13 @@ class CudaCopier(Copier):
             raise MemoryError from None
         return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self._pinned[-1]))
 
-    def copy(self, pieces: Iterable[Piece]) -> None:
-        _enqueue(pieces, self.work_stream())
-
     def copy_aside(self, pieces: Iterable[Piece]) -> Transfer:
         self._stream.wait_event(self.work_stream().record(Event(disable_timing=True)))
-        _enqueue(pieces, self._stream)
+        for target, source, nbytes in pieces:
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._stream.ptr)
         return _CudaTransfer(self._stream.record(Event(block=True, disable_timing=True)), self)
 
     def close(self) -> None:
         self._stream.synchronize()
         while self._pinned:
             runtime.freeHost(self._pinned.pop())
-
-
-def _enqueue(pieces: Iterable[Piece], stream: Stream) -> None:
-    for target, source, nbytes in pieces:
-        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)

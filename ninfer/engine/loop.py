@@ -62,6 +62,7 @@ class Loop:
             self.cache.land(request, at_once=nothing_else_runs)
         self._queue_round()
         self._queue_chunk()
+        self.cache.write_back()
 
     def _admit(self) -> None:
         """In order of arrival, but past those that wait for a prefix."""

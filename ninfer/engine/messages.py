@@ -8,6 +8,7 @@ import numpy as np
 
 from ninfer.errors import NinferError
 from ninfer.sampling import Sampling
+from ninfer.token_ids import TokenIds
 
 
 @attrs.frozen
@@ -63,7 +64,7 @@ class Media:
 class Job:
     """One request, in tokens."""
 
-    prompt: tuple[int, ...]
+    prompt: TokenIds = attrs.field(converter=TokenIds)
     media: tuple[Media, ...] = ()  # in the prompt's order
     boundaries: tuple[int, ...] = ()  # lengths of prefixes that later prompts are likely to share (default: the whole)
     turns: tuple[int, ...] = ()  # and of those that they share if the conversation is edited; rising

@@ -16,6 +16,7 @@ from ninfer.engine.resident import Resident
 from ninfer.engine.widths import best_width, widths_for
 from ninfer.errors import CheckpointError
 from ninfer.ops.batch import SHORT_PREFILL, SHORT_WIDTHS, Batch
+from ninfer.ops.copies import copy_pieces
 from ninfer.ops.prompt_ranking import rank_prompt, ranking_buffers
 from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
 from ninfer.options import Options
@@ -73,6 +74,9 @@ class Runner:
             self._device.warm_up(functools.partial(rehearse_media, self.resident, longest))
         for chunk in self._short_chunks:
             chunk.prepare(as_graph=not self._options.no_cuda_graph)
+        if self._device.card:
+            byte = self._members.address
+            self._device.warm_up(functools.partial(copy_pieces, self._device, np.array([(byte, byte + 1, 1)])))
         self._set_members([])
         for each in self._rounds.values():
             each.prepare(as_graphs=not self._options.no_cuda_graph)
@@ -85,7 +89,7 @@ class Runner:
     def admit(self, slot: int, job: Job, limit: int, prepared: Sequence[Any]) -> None:
         """Sets a slot up as it will be after the prefill. `prepared` has each drafter's own data."""
         device, table, sampling = self._device, self._table, job.sampling
-        tokens = np.array((job.prompt + job.forced)[:limit], np.int32)
+        tokens = np.concatenate([job.prompt.array, np.array(job.forced, np.int32)])[:limit]
         record = np.zeros((), SLOT)
         record["known"], record["filled"], record["limit"] = len(tokens), len(tokens), limit
         record["length"] = len(job.prompt) - 1

@@ -171,7 +171,8 @@ class Runtime:
         if not all(math.isfinite(bias) for _, bias in job.sampling.logit_bias):
             raise OptionError("a logit bias must be a finite number")
         closing = job.thinking_budget.closing if job.thinking_budget else ()
-        ids = (*job.prompt, *job.forced, *closing, *job.stop_tokens, *(token for token, _ in job.sampling.logit_bias))
+        extremes = int(job.prompt.array.min()), int(job.prompt.array.max())
+        ids = (*extremes, *job.forced, *closing, *job.stop_tokens, *(token for token, _ in job.sampling.logit_bias))
         rows = table.counts.shape[1]
         if (stray := min(ids) if min(ids) < 0 else max(ids)) not in range(rows):
             raise OptionError(f"the token id {stray} is not in this model's vocabulary of {rows}")

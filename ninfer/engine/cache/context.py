@@ -50,7 +50,7 @@ class ContextCache:
         self.shelves, self.archive = shelves, archive
         self._scheduler, self._most_spares = scheduler, most_spares
         self._gpu, self._ram, self._mover = shelves.gpu, shelves.ram, shelves.mover
-        scheduler.reclaim = lambda pages: self._gpu.make_room(pages, shelves.now)
+        scheduler.reclaim = shelves.make_room
 
     # Before a sequence runs
 
@@ -164,6 +164,15 @@ class ContextCache:
     def after_chunk(self, sequence: CachedSequence) -> None:
         if (spare := sequence.placement.checkpoints.get(sequence.prefilled)) is not None:
             self.take(sequence, sequence.keys[: (sequence.prefilled + 1) * KEY.itemsize], spare)
+
+    def write_back(self) -> None:
+        """To be called after each step. New checkpoints go to RAM, unless that would delay their first token."""
+        about_to_answer = (
+            each
+            for each in self._scheduler.running
+            if not each.output_length and each.unprefilled <= self._scheduler.prefill_chunk
+        )
+        self.shelves.write_back(but={checkpoint for each in about_to_answer for checkpoint in each.checkpoints})
 
     def before_cancel(self, sequence: CachedSequence) -> None:
         """Keeps the part of a prompt that has been prefilled, since clients that time out try again."""

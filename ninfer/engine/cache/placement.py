@@ -11,6 +11,7 @@ import attrs
 
 LEAST_GAIN = 64  # tokens since the last checkpoint that are worth one more pass
 _LEAST_FINAL_GAIN = 8  # the same for the last boundary, where the next turn is all but sure to resume
+_MOST_UNSAVED_SHARE = 128  # of a history, one token in so many may be left for the next turn to prefill again
 
 
 @attrs.define
@@ -33,7 +34,7 @@ def place(
     end, likely = length - 1, list[int]()
     positions = sorted({boundary - 1 for boundary in boundaries or [length]})
     for position in positions:
-        least = _LEAST_FINAL_GAIN if position == positions[-1] else LEAST_GAIN
+        least = _least_final_gain(position < end, resumed) if position == positions[-1] else LEAST_GAIN
         if position - max(likely, default=resumed) >= least:
             likely.append(position)
     earlier = [turn - 1 for turn in turns if all(abs(turn - 1 - each) >= LEAST_GAIN for each in [resumed, *likely])]
@@ -44,6 +45,13 @@ def place(
         cuts += [*range(start + chunk, stop, chunk), stop]
     spares = [*earlier, *(cut for cut in _thinned(cuts, end, chunk, {*likely, *earlier}) if cut not in stops)]
     return Placement(cuts, dict.fromkeys(spares[:most_spares], True) | dict.fromkeys(likely, False))
+
+
+def _least_final_gain(costs_a_pass: bool, resumed: int) -> int:
+    """In a long conversation a short turn stays one pass, and the next turn's pass takes its tokens along."""
+    return (
+        min(max(resumed // _MOST_UNSAVED_SHARE, _LEAST_FINAL_GAIN), LEAST_GAIN) if costs_a_pass else _LEAST_FINAL_GAIN
+    )
 
 
 def _thinned(positions: Sequence[int], end: int, reach: int, always: Container[int] = ()) -> list[int]:

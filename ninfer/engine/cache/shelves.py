@@ -1,11 +1,12 @@
 """The two tiers in memory, and the traffic between them.
 
-A new checkpoint goes to both at once. Evicting from the GPU then never waits for a copy, so the cache can fill every
-free page and still give way to a running request at no cost.
+A new checkpoint goes to both. Evicting from the GPU then never waits for a copy, so the cache can fill every free page
+and still give way to a running request at no cost. The write-back to RAM may be held back a moment: a round's report
+crosses the same bus, and would queue behind it.
 """
 
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Container, Iterable, Set
 
 from ninfer.devices.copier import Transfer
 from ninfer.engine.cache.mover import InRam, InSlot, Mover, OnGpu, Place
@@ -22,6 +23,7 @@ class Shelves:
         self.now = 0  # requests that have started; checkpoints age by this clock
         self.last_transfer = Transfer()  # transfers run in order
         self._in_transit: dict[Node, Transfer] = {}
+        self._dirty: list[Checkpoint] = []  # new on the GPU, and yet to be offered to RAM
 
     def in_memory(self, checkpoint: Checkpoint) -> bool:
         return checkpoint in self.gpu.checkpoints or checkpoint in self.ram.checkpoints
@@ -29,27 +31,43 @@ class Shelves:
     def touch(self, checkpoint: Checkpoint) -> None:
         checkpoint.used, checkpoint.used_at, checkpoint.offered = self.now, time.time(), False
 
+    def make_room(self, pages: int, newcomer: Checkpoint | None = None) -> bool:
+        """On the GPU, as `Tier.make_room`."""
+        if pages > self.gpu.pool.free:
+            self.write_back()
+        return self.gpu.make_room(pages, self.now, newcomer)
+
     def store(self, checkpoint: Checkpoint, state: InSlot) -> None:
         """Its pages must be on the GPU. Each tier takes it if it can make room by evicting what is worth less."""
         leased = self.gpu.lease(checkpoint.path())
-        if self.gpu.make_room(checkpoint.size, self.now, checkpoint):
+        if self.make_room(checkpoint.size, checkpoint):
             self.gpu.attach(checkpoint, self.gpu.pool.take(checkpoint.size))
             self.gpu.hold(checkpoint)
             self.mover.copy(OnGpu(self.gpu.pages[checkpoint]), state)
-        self.offload(checkpoint, state)
+            self._dirty.append(checkpoint)
+        else:
+            self.offload(checkpoint, state)
         self.gpu.release(leased)
 
-    def offload(self, checkpoint: Checkpoint, state: InSlot | None = None, keep: Set[Checkpoint] = frozenset()) -> bool:
-        """Copies what RAM lacks of a checkpoint there.
+    def write_back(self, but: Container[Checkpoint] = ()) -> None:
+        """Offers RAM the new checkpoints."""
+        due = [each for each in self._dirty if each not in but]
+        self._dirty = [each for each in self._dirty if each in but]
+        for checkpoint in due:
+            if checkpoint in self.gpu.checkpoints:  # or its request has failed meanwhile
+                self.offload(checkpoint)
 
-        A new one has its `state` in a slot too. An old one is on its way to disk, and may evict all but `keep`.
+    def offload(self, checkpoint: Checkpoint, state: InSlot | None = None, keep: Set[Checkpoint] | None = None) -> bool:
+        """Copies what RAM lacks of a checkpoint there. `state` is for one that the GPU had no room for.
+
+        With `keep` it is on its way to disk, and may evict all others, whatever they are worth.
         """
+        if not self.ram.pool.size:
+            return False
         path = checkpoint.path()
         missing = [node for node in path if node not in self.ram.pages]
-        leased = self.ram.lease(path)
-        if fits := self.ram.make_room(
-            sum(node.size for node in missing), self.now, checkpoint if state else None, keep
-        ):
+        leased, newcomer = self.ram.lease(path), checkpoint if keep is None else None
+        if fits := self.ram.make_room(sum(node.size for node in missing), self.now, newcomer, keep or frozenset()):
             for node in missing:
                 self.ram.attach(node, self.ram.pool.take(node.size))
             self.ram.hold(checkpoint)
@@ -76,7 +94,7 @@ class Shelves:
 
     def pending(self, nodes: Iterable[Node]) -> Transfer | None:
         """A transfer after which none uses these nodes, or None if none does now."""
-        transfers = {id(transfer): transfer for node in nodes if (transfer := self._in_transit.get(node))}
+        transfers = {id(transfer): transfer for transfer in filter(None, map(self._in_transit.get, nodes))}
         return None if all(transfer.done() for transfer in transfers.values()) else self.last_transfer
 
     def _before_reuse(self, node: Node) -> None:

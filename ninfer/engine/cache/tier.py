@@ -1,6 +1,8 @@
 """One place where the cache keeps things, and what it gives up when that place is full."""
 
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
 
@@ -9,6 +11,7 @@ from ninfer.engine.pool import Pool
 from ninfer.ops.slots import PAGE_TOKENS
 
 _SPARE_WORTH = 1 / 64
+_SIZE = operator.attrgetter("size")
 
 
 class Tier:
@@ -19,7 +22,7 @@ class Tier:
         self.checkpoints: dict[Checkpoint, None] = {}
         self.pages: dict[Node, list[int]] = {}  # where each node's bytes lie
         self._freed = freed
-        self._references: Counter[Node] = Counter()  # leases included
+        self._holds: Counter[Node] = Counter()  # checkpoints here whose paths have the node
         self._leases: Counter[Node] = Counter()
         self._attached_pages = self._leased_pages = 0
 
@@ -37,26 +40,26 @@ class Tier:
 
     def lease(self, nodes: Iterable[Node]) -> list[Node]:
         """Keeps those of the nodes that are here until `release`, and returns them."""
-        present = [node for node in nodes if node in self.pages]
-        self._leased_pages += sum(node.size for node in present if node not in self._leases)
+        present = list(filter(self.pages.__contains__, nodes))
+        self._leased_pages += sum(map(_SIZE, itertools.filterfalse(self._leases.__contains__, present)))
         self._leases.update(present)
-        self._references.update(present)
         return present
 
     def release(self, nodes: list[Node]) -> None:
-        self._leased_pages -= sum(node.size for node in nodes if _decrement(self._leases, node))
-        self._forget(nodes)
+        unleased = _count_down(self._leases, nodes)
+        self._leased_pages -= sum(map(_SIZE, unleased))
+        self._free(itertools.filterfalse(self._holds.__contains__, unleased))
 
     def hold(self, checkpoint: Checkpoint) -> None:
         """Its whole path must be attached."""
         if checkpoint not in self.checkpoints:
             self.checkpoints[checkpoint] = None
-            self._references.update(checkpoint.path())
+            self._holds.update(checkpoint.path())
 
     def drop(self, checkpoint: Checkpoint) -> None:
         if checkpoint in self.checkpoints:
             del self.checkpoints[checkpoint]
-            self._forget(checkpoint.path())
+            self._free(itertools.filterfalse(self._leases.__contains__, _count_down(self._holds, checkpoint.path())))
 
     def drop_all_with(self, nodes: Set[Node]) -> None:
         for checkpoint in [each for each in self.checkpoints if not nodes.isdisjoint(each.path())]:
@@ -81,7 +84,7 @@ class Tier:
             budget -= loss
             victims.append(victim)
             lost.update(path := victim.path())
-            short -= sum(node.size for node in path if lost[node] == self._references[node])
+            short -= sum(node.size for node in path if lost[node] == self._holds[node] and node not in self._leases)
             if short <= 0:
                 for each in victims:
                     self.drop(each)
@@ -109,20 +112,21 @@ class Tier:
             fallback = fallback.fallback
         return checkpoint.position - (fallback.position if fallback else 0)
 
-    def _forget(self, nodes: list[Node]) -> None:
+    def _free(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if _decrement(self._references, node):
-                self._freed(node)
-                self.pool.give(self.pages.pop(node))
-                self._attached_pages -= node.size
-                node.copies -= 1
-                node.prune()
+            self._freed(node)
+            self.pool.give(self.pages.pop(node))
+            self._attached_pages -= node.size
+            node.copies -= 1
+            node.prune()
 
 
-def _decrement(counts: Counter[Node], node: Node) -> bool:
-    """Whether that was the last."""
-    counts[node] -= 1
-    if counts[node]:
-        return False
-    del counts[node]
-    return True
+def _count_down(counts: Counter[Node], nodes: Iterable[Node]) -> list[Node]:
+    """Takes one from each node's count, and returns those that had no other."""
+    last = []
+    for node in nodes:
+        if (count := counts.pop(node)) > 1:
+            counts[node] = count - 1
+        else:
+            last.append(node)
+    return last

@@ -5,7 +5,7 @@ so the checkpoint is good for prompts that share n + 1 tokens, and a page's keys
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -43,11 +43,7 @@ class Node:
     position: int  # tokens consumed at its end
     children: dict[bytes, "Node"] = attrs.field(factory=dict)  # by their keys, of which only a page has 65
     copies: int = 0  # tiers that have its bytes
-
-    @property
-    def size(self) -> int:
-        """In pages."""
-        return 1
+    size: int = 1  # in pages
 
     def path(self) -> list["Node"]:
         """From the first page to this node."""
@@ -73,16 +69,11 @@ class Node:
 class Checkpoint(Node):
     """A sequence's fixed state and its last, partly filled page. That page is never shared, but copied."""
 
-    state_pages: int
     fallback: "Checkpoint | None" = None  # the next one towards the root
     spare: bool = False  # useful only if a conversation is edited or branches
     used: int = 0  # how many requests had started when it was last of use
     used_at: float = 0.0  # Unix time
     offered: bool = False  # to the disk, since then
-
-    @property
-    def size(self) -> int:
-        return self.state_pages
 
 
 @attrs.frozen
@@ -98,11 +89,7 @@ class Tree:
         self._state_pages = state_pages
 
     def match(self, keys: bytes) -> Match:
-        found: list[Checkpoint] = []
-        for node in self._walk(keys):
-            for child in node.children.values():
-                if isinstance(child, Checkpoint) and keys.startswith(child.keys, node.position * KEY.itemsize):
-                    found.append(child)
+        node, found = self._walk(keys)
         rest = _page_keys(keys, node)
         # A page may have thousands of children. Those that share most with `rest` are next to it in sorted order.
         below = max((other for other in node.children if other <= rest), default=None)
@@ -114,7 +101,7 @@ class Tree:
 
     def insert(self, keys: bytes) -> Checkpoint:
         """The checkpoint that has consumed all of these but the last. If no tier takes it, `prune` it."""
-        *_, node = self._walk(keys)
+        node, _ = self._walk(keys)
         position = len(keys) // KEY.itemsize - 1
         while True:
             own = _page_keys(keys, node)
@@ -122,16 +109,23 @@ class Tree:
             if node.position + PAGE_TOKENS > position:
                 break
             node = node.children.setdefault(own, Node(node, own, name, node.position + PAGE_TOKENS))
-        leaf = node.children.setdefault(own, Checkpoint(node, own, name, position, state_pages=self._state_pages))
+        leaf = node.children.setdefault(own, Checkpoint(node, own, name, position, size=self._state_pages))
         assert isinstance(leaf, Checkpoint)
         return leaf
 
-    def _walk(self, keys: bytes) -> Iterator[Node]:
-        """The root, and then each page that the keys cover."""
-        node: Node | None = self.root
-        while node and not isinstance(node, Checkpoint):
-            yield node
-            node = node.children.get(_page_keys(keys, node))
+    def _walk(self, keys: bytes) -> tuple[Node, list[Checkpoint]]:
+        """The last page that the keys cover, or the root, and the checkpoints that they cover."""
+        found, deeper, key_bytes = list[Checkpoint](), self.root, KEY.itemsize
+        while True:
+            node, offset = deeper, deeper.position * key_bytes
+            for child in node.children.values():
+                if keys.startswith(child.keys, offset):
+                    if type(child) is Checkpoint:
+                        found.append(child)
+                    else:
+                        deeper = child
+            if deeper is node:
+                return node, found
 
 
 def _page_keys(keys: bytes, parent: Node) -> bytes:
