@@ -34,8 +34,8 @@ class Checkpoint(Protocol):
     def config(self) -> Mapping[str, Any]:
         """Hugging Face's config.json.
 
-        A loader may add "model_name", such as "qwen3.8-27b", and "drafters": the config of each drafter that comes
-        with the model, by its value of --spec. That value and a dot start the names of the drafter's tensors.
+        A loader may add "model_name", the public name, and "drafters": the config of each drafter that comes with
+        the model, by its value of --spec. That value and a dot start the names of the drafter's tensors.
         """
 
     @property

@@ -165,8 +165,8 @@ def engine_flags(registry: Registry) -> list[Option]:
     def with_names(option: Option) -> Option:
         what, bracket, default = option.help.partition(" (")
         offered = tuple(catalogs[option.name].offers)
-        fields = attrs.asdict(option, recurse=False) | {"help": f"{what}: {', '.join(offered)}{bracket}{default}"}
-        return CatalogOption(**fields, offered=offered)
+        option = attrs.evolve(option, help=f"{what}: {', '.join(offered)}{bracket}{default}")
+        return CatalogOption(**attrs.asdict(option, recurse=False), offered=offered)
 
     own = [with_names(each) if each.name in catalogs else each for each in declared_options(Options)]
     return [*own, *registry.options]

@@ -72,12 +72,13 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
         plugins[UNUSED_DRAFTER] = offered[0]
     taken = footprint.device.host_bytes if card else footprint.total_bytes
     cache = CacheSetup(blueprint, ram_pages(options, footprint.resident.memory, free_host_bytes() - taken))
+    named = blueprint.checkpoint.config.get("model_name")
     return ResidencyPlan(
         options=options,
         card=card,
         c_compiler=compiler,
         memory_bytes=memory_bytes,
-        model_name=blueprint.info.name,
+        model_name=named if isinstance(named, str) and named else blueprint.info.name,
         max_context=blueprint.max_context,
         kv_capacity=blueprint.pages * PAGE_TOKENS,
         plugins=MappingProxyType(plugins),

@@ -87,8 +87,8 @@ def _word(name: str, ours: str, words: Mapping[str, Any], key: str = "") -> Row:
     return Row(name, ours, key, words, takes=Option(name, str, None, "", choices=tuple(words)))
 
 
-def _held(name: str, kind: type = int, **details: Any) -> Row:
-    return Row(name, "host_context_mib", takes=Option(name, kind, None, "", **{"minimum": 0} | details), held=True)
+def _held(name: str, kind: type = int, minimum: int = 0, **details: Any) -> Row:
+    return Row(name, "host_context_mib", takes=Option(name, kind, None, "", minimum, **details), held=True)
 
 
 def _ignored(name: str, kind: type = bool, why: str = "it tunes only the C++ NInfer's kernels", key: str = "") -> Row:
@@ -147,7 +147,7 @@ TABLE = (
     _held("host_state_slots", maximum=1 << 20),
     _held("max_private_continuations", maximum=1 << 19),
     _held("max_shared_prefixes", maximum=1 << 19),
-    _held("auto_host_cache", bool, minimum=None),
+    _held("auto_host_cache", bool),
     _held("host_cache_reserve_mib", needs="auto_host_cache"),
     _held("host_cache_max_mib", minimum=1, maximum=1 << 30, needs="auto_host_cache"),
     _held("host_cache_percent", minimum=1, maximum=100, needs="auto_host_cache"),

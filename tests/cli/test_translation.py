@@ -324,6 +324,16 @@ def test_a_model_cards_command_answers_as_ours_does(ninfer, small_qwen):
     assert (theirs.status, ids[0]) == (0, ids[1])
 
 
+def test_a_files_own_name_is_the_models(ninfer, small_qwen, tmp_path):
+    path = tmp_path / "tuned.ninfer"
+    assert ninfer("convert", small_qwen, path).status == 0
+    data, renames = re.subn(rb'("metadata": ?{"name": ?")qwen', rb"\1mine", path.read_bytes())
+    path.write_bytes(data)
+    assert (
+        renames == 1 and json.loads(ninfer("plan", path, "--device", "numpy", "--json").stdout)["model"][:4] == "mine"
+    )
+
+
 def test_help_lists_only_ours_in_groups_and_points_to_the_table(ninfer):
     text = ninfer("serve", "--help").stdout
     groups = {part.split(":")[0]: re.findall(r"^  (--[\w-]+)", part, re.M) for part in text.split("\n\n")}
