@@ -4,17 +4,18 @@ import contextlib
 import json
 import sys
 import time
+from typing import Any
 
 from ninfer.chat.conversation import Conversation, Message
-from ninfer.chat.from_json import read_conversation
 from ninfer.chat.resources import read_text_file
 from ninfer.chat.settings import Settings
 from ninfer.cli.flags import Arguments, Command, engine_flags, engine_options
 from ninfer.cli.installed import installed_plugins
 from ninfer.cli.interactive import chat
+from ninfer.cli.message_file import read_message_file
 from ninfer.cli.printing import closing_report, print_reply
 from ninfer.cli.terminal import Progress, log
-from ninfer.errors import OptionError, PromptError
+from ninfer.errors import OptionError
 from ninfer.options import Option, declared_options
 from ninfer.registry import Registry
 from ninfer.service import Service
@@ -37,13 +38,14 @@ _DESCRIPTION = (
 
 _OWN_FLAGS = (
     Option("prompt", str, None, "one user message"),
-    Option("messages", str, None, 'JSON: a list of messages, or {"messages": [...], "tools": [...]}', metavar="FILE"),
+    Option("messages", str, None, "JSON: a list of messages, or a Chat Completions request", metavar="FILE"),
     Option("print_token_ids", bool, False, "list the output's token ids on stderr"),
 )
 _FORMAT_FILES = (
     Option("json_schema_file", str, None, "the answer is JSON that is valid under this schema", metavar="FILE"),
     Option("grammar_file", str, None, "the answer matches this grammar, in GBNF or Lark", metavar="FILE"),
 )
+_THINKING = {"thinking", "reasoning_effort", "thinking_budget"}  # one of these flags overrules all three in a file
 
 
 def command(registry: Registry) -> Command:
@@ -55,9 +57,12 @@ def command(registry: Registry) -> Command:
 def main(argv: list[str]) -> int:
     registry = installed_plugins()
     arguments = command(registry).parse(argv)
-    settings = _settings(arguments)
+    flags = _request_flags(arguments)
     options = engine_options(arguments, registry)
-    conversation = _conversation(arguments)
+    conversation, from_file = _conversation(arguments)
+    if flags.keys() & _THINKING:
+        from_file |= dict.fromkeys(_THINKING)
+    settings = Settings(**from_file | flags)
 
     with contextlib.closing(Service(options, registry)) as service:
         # A chat has no prompt yet, but a stand-in shows whether the model can honour the settings.
@@ -79,7 +84,7 @@ def _load(service: Service) -> float:
     return time.perf_counter() - start
 
 
-def _settings(arguments: Arguments) -> Settings:
+def _request_flags(arguments: Arguments) -> dict[str, Any]:
     given = arguments.among(declared_options(Settings))
     if (path := arguments["grammar_file"]) is not None:
         given["grammar"] = read_text_file(path, "--grammar-file")
@@ -90,31 +95,18 @@ def _settings(arguments: Arguments) -> Settings:
             raise OptionError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(given["json_schema"], dict):
             raise OptionError(f"{path} must hold a JSON schema, which is an object")
-    return Settings(**given)
+    return given
 
 
-def _conversation(arguments: Arguments) -> Conversation | None:
-    """None asks for a chat."""
+def _conversation(arguments: Arguments) -> tuple[Conversation | None, dict[str, Any]]:
+    """Returns the conversation, or None for a chat, and the settings that its file asks for."""
     prompt, path = arguments["prompt"], arguments["messages"]
     if prompt is not None and path is not None:
         raise OptionError("--prompt conflicts with --messages; give one of them")
     if prompt is not None:
-        return Conversation((Message("user", prompt),))
+        return Conversation((Message("user", prompt),)), {}
     if path is not None:
-        return read_messages(path)
+        return read_message_file(path)
     if not (sys.stdin and sys.stdin.isatty()):
         raise OptionError("give --prompt TEXT or --messages FILE; chatting needs a terminal")
-    return None
-
-
-def read_messages(path: str) -> Conversation:
-    try:
-        document = json.loads(read_text_file(path, "--messages"))
-    except (ValueError, RecursionError) as error:
-        raise PromptError(f"{path} is not valid JSON: {error}") from None
-    try:
-        if isinstance(document, dict):
-            return read_conversation(document.get("messages"), document.get("tools"), trusted=True)
-        return read_conversation(document, trusted=True)
-    except PromptError as error:
-        raise PromptError(f"{path}: {error}") from None
+    return None, {}

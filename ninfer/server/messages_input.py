@@ -46,7 +46,7 @@ def read_prompt(body: Fields) -> tuple[Conversation, Wishes]:
     _take_tool_choice(wishes, body.object("tool_choice"))
     config = body.object("output_config")
     if (effort := config.get("effort", str)) == "none":
-        wishes.set("thinking", False, "output_config.effort")
+        wishes.set("reasoning_effort", effort, "output_config.effort")
     elif effort in EFFORTS:
         wishes.default_effort = effort
     form = config.object("format") if "format" in config else body.object("output_format")

@@ -85,7 +85,7 @@ class Wishes:
         budget applies to a request that thinks, and never makes one think.
         """
         merged = {"seed": secrets.randbits(64), **flags, **self.values}
-        asked = self._thinking()
+        asked = self.thinking()
         merged |= asked
         thinks = Settings(**asked).wants_thinking
         if thinks is None and not self.values.get("continue_final_message"):
@@ -102,7 +102,7 @@ class Wishes:
         merged["max_new"] = min((limit for limit in limits if limit is not None), default=None)
         return Settings(**merged)
 
-    def _thinking(self) -> dict[str, Any]:
+    def thinking(self) -> dict[str, Any]:
         """Settles what the request says of thinking, since clients send a switch beside a standing effort or budget.
 
         A budget of 0 turns thinking off, and a negative one is none. Otherwise the switch wins over both.

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
-from ninfer.cli.generate import read_messages
+from ninfer.cli.message_file import read_message_file
 from ninfer.service import Service
 
-QUICK = ["--device", "cpu", "--max-new", "8", "--max-context", "256"]
+CPU = ["--device", "cpu", "--max-context", "256"]
+QUICK = [*CPU, "--max-new", "8"]
 MESSAGES = json.dumps([{"role": "user", "content": "Grüße\n😊"}], indent=1, ensure_ascii=False)
 
 
@@ -40,13 +41,41 @@ def test_a_messages_file_gives_what_the_prompt_does(ninfer, small_qwen, tmp_path
     assert token_ids(from_file) == token_ids(ninfer(small_qwen, "--prompt", "Grüße\n😊", "--print-token-ids", *QUICK))
 
 
+def test_a_files_fields_do_what_their_flags_do_and_yield_to_flags(ninfer, small_qwen, tmp_path):
+    def run(body, *flags):
+        (tmp_path / "body.json").write_text(json.dumps(body))
+        return token_ids(ninfer(small_qwen, "--messages", tmp_path / "body.json", "--print-token-ids", *CPU, *flags))
+
+    user, system = json.loads(MESSAGES), {"role": "system", "content": "Be brief."}
+    fields = {"max_tokens": 6, "temperature": 2, "top_k": 0, "seed": 7, "ignore_eos": True, "reasoning_effort": "none"}
+    body = {"model": "any", "stream": True, "unset": None, "system": "Be brief.", "messages": user, **fields}
+    flags = ["--max-new", "6", "--temperature", "2", "--top-k", "-1", "--seed", "7", "--ignore-eos"]
+    assert run(body) == run([system, *user], *flags, "--no-thinking")
+    assert run(body, "--thinking", "--max-new", "3") == run([system, *user], *flags[2:], "--thinking", "--max-new", "3")
+
+
+def test_a_files_system_text_and_format_are_read(tmp_path):
+    schema = {"type": "object"}
+    fields = {"system": [{"type": "text", "text": "A"}], "response_format": {"type": "json_schema", "schema": schema}}
+    (tmp_path / "body.json").write_text(json.dumps({"messages": json.loads(MESSAGES), **fields}))
+    conversation, keywords = read_message_file(str(tmp_path / "body.json"))
+    assert [(each.role, each.content) for each in conversation.messages] == [("system", "A"), ("user", "Grüße\n😊")]
+    assert keywords["json_schema"] == schema
+
+
+def test_results_in_another_order_than_their_calls_give_the_same_answer(ninfer, test_data):
+    path = test_data / "data/reports/files/messages-swapped-results.json"
+    answer = ninfer(test_data / "models/tiny-moe", "--greedy", "--no-thinking", "--messages", path).stdout
+    assert re.search("Paris.*rainy", answer.partition("Rome")[0], re.S), answer
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_messages_read_the_same_however_they_were_saved(tmp_path, encoding, mark, newline):
     path = tmp_path / "messages.json"
     path.write_bytes((mark + MESSAGES.replace("\n", newline)).encode(encoding))
-    assert read_messages(str(path)).messages[0].content == "Grüße\n😊"
+    assert read_message_file(str(path))[0].messages[0].content == "Grüße\n😊"
 
 
 @pytest.mark.parametrize(
@@ -59,6 +88,19 @@ def test_messages_read_the_same_however_they_were_saved(tmp_path, encoding, mark
         ('[\n{"role": "user", "content": "é"}]'.encode("cp1252"), "at line 2; save it as UTF-8"),
         (b'{"role": "user"}', "messages must be a list"),
         (b'[{"role": "user", "text": "Hi"}]', "messages[0].content is missing"),
+        *(
+            (json.dumps({"messages": json.loads(MESSAGES), **fields}).encode(), message)
+            for fields, message in [
+                ({"tool": []}, 'the field "tool" cannot be honoured'),
+                ({"stop_sequences": ["a"]}, 'the field "stop_sequences" cannot be honoured'),
+                ({"n": 2}, "n is not supported"),
+                ({"logprobs": True}, "logprobs is not supported"),
+                ({"max_tokens": 0}, "max_tokens takes an integer of at least 1"),
+                ({"temperature": "hot"}, "temperature must be a number"),
+                ({"top_p": 7}, "top_p takes a number"),
+                ({"system": 7}, "system must be a string or a list"),
+            ]
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

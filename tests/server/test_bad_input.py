@@ -203,7 +203,7 @@ def mutated(body, draw):
     if draw.random() < 0.1:
         del at(parent)[key]
     else:
-        at(parent)[key] = copy.deepcopy(draw.choice([*ODD_VALUES, *map(at, draw.sample(places(body), 4))]))
+        at(parent)[key] = copy.deepcopy(draw.choice([*ODD_VALUES, *map(at, draw.choices(places(body), k=4))]))
     return body
 
 
@@ -220,3 +220,11 @@ def test_fuzzed_requests_never_fail_the_server(served, route):
         assert b"internal_error" not in answer.data, body
     assert {200, 400} <= statuses
     assert served.metric("requests_total", outcome="failed") == failed
+
+
+@pytest.mark.parametrize("route", DIALECTS)
+def test_no_damage_inside_an_old_item_refuses_a_conversation(served, route):
+    field, draw = "input" if route == RESPONSES else "messages", random.Random(route)
+    for _ in range(100):
+        damaged = [mutated(item, draw) if draw.random() < 0.5 else item for item in RICH_REQUESTS[route][field]]
+        served.ok(route, asking(route, limit=1) | {field: [*damaged, None, {"role": "user", "content": "Hi"}]})
