@@ -9,7 +9,7 @@ import attrs
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from ninfer.chat.resources import damaged, json_resource
+from ninfer.chat.resources import damaged, json_resource, text_resource
 from ninfer.checkpoint import Checkpoint
 from ninfer.errors import CheckpointError, PromptError
 
@@ -146,13 +146,13 @@ class Tokenizer:
 
 
 def _load(checkpoint: Checkpoint) -> Any:
-    data = checkpoint.resource("tokenizer.json")
-    if data is None:
+    text = text_resource(checkpoint, "tokenizer.json")
+    if text is None:
         raise CheckpointError(
             f"{checkpoint.location} has no tokenizer.json, so it cannot read text; use a model that has one"
         )
     try:
-        library = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+        library = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises plain Exception
         raise damaged(checkpoint, "tokenizer.json", error) from None
     library.no_truncation()

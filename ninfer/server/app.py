@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-import hmac
+import io
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +10,34 @@ from typing import Any
 import falcon
 from falcon import Request, Response
 
-from ninfer.server import chat_completions, completions, messages_input, metrics, page, responses_input
+from ninfer.server import chat_completions, completions, heap, messages_input, metrics, page, responses_input
 from ninfer.server.backend import Backend, Order
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
 from ninfer.server.fields import Fields, Json, describe, parse_body
-from ninfer.server.journal import Entry, Journal
-from ninfer.server.options import ServerOptions
+from ninfer.server.gate import Gate
+from ninfer.server.journal import Entry, Journal, log_refusal
 from ninfer.server.response_store import ResponseStore
+from ninfer.server.screen import screen
 from ninfer.server.writer import to_json
 
 _CLIENT_LEFT = 499  # nobody reads it
 _RETRY_SECONDS = 2
-_OPEN_PATHS = ("/", "/health")  # the page holds nothing of the server's, and asks for the key itself
+
+# The fields that make each route's prompt, the main one first.
+_PROMPT_FIELDS = {
+    "/v1/chat/completions": ("messages", "tools"),
+    "/v1/completions": ("prompt",),
+    "/v1/messages": ("messages", "system", "tools"),
+    "/v1/responses": ("input", "instructions", "tools"),
+}
+_COUNTED_ROUTE = {"/v1/messages/count_tokens": "/v1/messages", "/v1/responses/input_tokens": "/v1/responses"}
+
+# These routes get threads of their own, so that neither kind ever waits for the other, or for a reply.
+LANES = {("/health",): 1, tuple(_COUNTED_ROUTE): 2}
 
 
-def create_app(backend: Backend, journal: Journal) -> falcon.App:
-    app = _app_without_routes(backend.options)
+def create_app(backend: Backend, journal: Journal, gate: Gate) -> falcon.App:
+    app = _app_without_routes(gate)
     routes = _Routes(backend, journal)
     for path, suffix in {
         "/health": "health",
@@ -48,23 +60,24 @@ def create_app(backend: Backend, journal: Journal) -> falcon.App:
     return app
 
 
-def create_loading_app(options: ServerOptions) -> falcon.App:
+def create_loading_app(gate: Gate) -> falcon.App:
     """Answers until the model has loaded, so that clients retry and a health check can tell slow from dead."""
 
     def refuse(req: Request, resp: Response, **route_fields: Any) -> None:  # Falcon's types insist on these names
-        resp.retry_after = _RETRY_SECONDS
+        resp.retry_after, req.context.logged = _RETRY_SECONDS, True  # clients poll, which is no news
         raise ApiError(503, "the model is still loading; try again shortly", "model_loading")
 
-    app = _app_without_routes(options)
+    app = _app_without_routes(gate)
     app.add_sink(refuse)
     return app
 
 
-def _app_without_routes(options: ServerOptions) -> falcon.App:
-    app = falcon.App(middleware=[_Gate(options)])
+def _app_without_routes(gate: Gate) -> falcon.App:
+    app = falcon.App(middleware=[_Middleware(gate)])
     app.req_options.strip_url_path_trailing_slash = True
-    app.add_error_handler(Exception, _send_error)
-    app.add_error_handler(falcon.HTTPError, _send_error)  # or Falcon would word these itself
+    send_error = functools.partial(_send_error, gate)
+    app.add_error_handler(Exception, send_error)
+    app.add_error_handler(falcon.HTTPError, send_error)  # or Falcon would word these itself
     app.add_route("/", _Page())
     return app
 
@@ -77,33 +90,27 @@ class _Page:
     on_head = on_get
 
 
-class _Gate:
-    """What comes before every route: its id, CORS and the key."""
+class _Middleware:
+    """What comes before every route: its id, CORS and the gate."""
 
-    def __init__(self, options: ServerOptions) -> None:
-        self._cors = options.cors
-        self._key = None if options.api_key is None else options.api_key.encode(errors="surrogateescape")
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
 
     def process_request(self, request: Request, response: Response) -> None:
-        request.context.id = new_id("req_")
+        request.context.id, request.context.logged = new_id("req_"), False
         response.set_header(dialect_of(request.path).request_id_header, request.context.id)
-        if self._cors:
-            response.set_header("Access-Control-Allow-Origin", "*")
-            response.set_header("Access-Control-Expose-Headers", "x-request-id, request-id")
+        response.set_headers(self._gate.reply_headers)
+        if refusal := self._gate.refusal(request.method, request.path, request.get_header):
+            raise refusal
         if request.method == "OPTIONS":
-            if self._cors:
+            if self._gate.reply_headers:
                 response.set_header("Access-Control-Allow-Methods", "GET, POST, DELETE, OPTIONS")
                 wanted = request.get_header("Access-Control-Request-Headers")
                 response.set_header("Access-Control-Allow-Headers", wanted or "Authorization, Content-Type, x-api-key")
             response.status, response.complete = falcon.HTTP_204, True
-        elif self._key is not None and request.path not in _OPEN_PATHS and not _has_key(request, self._key):
-            raise ApiError(401, "the API key is missing or wrong; send it as Authorization: Bearer, or as x-api-key")
 
-
-def _has_key(request: Request, key: bytes) -> bool:
-    scheme, _, bearer = (request.get_header("Authorization") or "").partition(" ")
-    offered = [request.get_header("x-api-key") or "", bearer.strip() if scheme.lower() == "bearer" else ""]
-    return any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered)
+    def process_response(self, request: Request, response: Response, resource: object, succeeded: bool) -> None:
+        heap.trim_after(request.context.get("body_bytes", 0))
 
 
 class _Routes:
@@ -144,13 +151,14 @@ class _Routes:
         self._generate(request, response, messages_input.read)
 
     def on_post_message_tokens(self, request: Request, response: Response) -> None:
-        _send(response, {"input_tokens": self._backend.count_tokens(*messages_input.read_prompt(_body(request)))})
+        tokens = self._backend.count_tokens(*messages_input.read_prompt(self._body(request)))
+        _send(response, {"input_tokens": tokens})
 
     def on_post_responses(self, request: Request, response: Response) -> None:
         self._generate(request, response, functools.partial(responses_input.read, store=self._store))
 
     def on_post_response_tokens(self, request: Request, response: Response) -> None:
-        prompt = responses_input.read_prompt(_body(request), self._backend, self._store)
+        prompt = responses_input.read_prompt(self._body(request), self._backend, self._store)
         tokens = self._backend.count_tokens(prompt.conversation, prompt.wishes)
         _send(response, {"object": "response.input_tokens", "input_tokens": tokens})
 
@@ -175,11 +183,14 @@ class _Routes:
 
     def _generate(self, request: Request, response: Response, read: Callable[[Fields, Backend], Order]) -> None:
         entry = Entry(self._journal, request.context.id, request.path)
+        request.context.logged = True  # by the entry
         try:
-            order = read(_body(request), self._backend)
+            order = read(self._body(request), self._backend)
             exchange = self._backend.submit(order, entry, request.env["waitress.client_disconnected"])
         except Exception as error:
             refusal = as_api_error(error)
+            if refusal.code == "context_length_exceeded":
+                refusal.param = _PROMPT_FIELDS[request.path][0]
             entry.fail(refusal)
             raise refusal from None
         if order.writer.streaming:
@@ -189,6 +200,22 @@ class _Routes:
             response.status = _CLIENT_LEFT
         else:
             _send(response, body)
+
+    def _body(self, request: Request) -> Fields:
+        """JSON whatever the content type says, since `curl -d` calls it a form."""
+        if (encoding := request.get_header("Content-Encoding") or "identity").lower() != "identity":
+            message = f"the body's Content-Encoding is {describe(encoding)}; send it uncompressed"
+            raise ApiError(415, message, param="Content-Encoding")
+        return parse_body(self._screened(request))
+
+    def _screened(self, request: Request) -> bytes:
+        """Takes the body out of waitress's buffer, without a copy."""
+        with request.stream as buffer:
+            data = buffer.getvalue() if isinstance(buffer, io.BytesIO) else buffer.read()
+        request.context.body_bytes = len(data)
+        service, fields = self._backend.service, _PROMPT_FIELDS[_COUNTED_ROUTE.get(request.path, request.path)]
+        screen(data, fields, service.prompter.tokenizer, service.plan.max_context, request.path in _COUNTED_ROUTE)
+        return data
 
 
 def _describe_model(model_id: str, max_context: int) -> Json:
@@ -207,22 +234,18 @@ def _describe_model(model_id: str, max_context: int) -> Json:
     }
 
 
-def _body(request: Request) -> Fields:
-    """JSON whatever the content type says, since `curl -d` calls it a form."""
-    if (encoding := request.get_header("Content-Encoding") or "identity").lower() != "identity":
-        raise ApiError(415, f"the body's Content-Encoding is {describe(encoding)}; send it uncompressed")
-    return parse_body(request.bounded_stream.read())
-
-
 def _send(response: Response, body: Json, status: int = 200) -> None:
     response.status, response.content_type, response.data = status, falcon.MEDIA_JSON, to_json(body).encode()
 
 
-def _send_error(request: Request, response: Response, error: Exception, route_fields: dict[str, Any]) -> None:
+def _send_error(gate: Gate, request: Request, response: Response, error: Exception, params: dict[str, Any]) -> None:
     if isinstance(error, falcon.HTTPError):
         response.set_headers(error.headers or {})
         failure = ApiError(error.status_code, f"{request.method} {describe(request.path)}: {error.title}")
     else:
         failure = as_api_error(error)
+    if not request.context.logged:
+        log_refusal(request.context.id, request.method, gate.redact(request.path), failure)
+    heap.drop_frames(error)
     dialect = dialect_of(request.path)
     _send(response, dialect.error_body(failure, request.context.id), dialect.status(failure))

@@ -10,7 +10,7 @@ from ninfer import errors
 
 log = logging.getLogger(__name__)
 
-_FIELD_FIRST = re.compile(r"(?:messages|tools|input)(?:\[\d+\]|\.\w+)*(?= )")
+_FIELD_FIRST = re.compile(r"(?:messages|tools|input|system)(?:\[\d+\]|\.\w+)*(?=[ :])")
 _CODE_OF_STATUS = {401: "invalid_api_key", 404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}
 
 # The first class that matches decides.
@@ -86,6 +86,7 @@ class _Anthropic:
     def error_body(self, error: ApiError, request_id: str) -> dict[str, Any]:
         kinds = {
             401: "authentication_error",
+            403: "permission_error",
             404: "not_found_error",
             413: "request_too_large",
             504: "timeout_error",

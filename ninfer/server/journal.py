@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 import time
 from pathlib import Path
@@ -18,6 +19,16 @@ from ninfer.server.errors import ApiError
 from ninfer.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
+
+_FIELD = re.compile(r"[\w.\[\]-]{1,120}", re.ASCII)
+_ROUTE_WORD = re.compile(r"[A-Za-z_.:-]{0,24}|[\w.:-]{1,12}", re.ASCII)  # no key or id is so short or so plain
+_ROUTE_WORDS = 8
+
+
+def log_refusal(request_id: str, method: str, path: str, error: ApiError) -> None:
+    """Logs the refusal of a request that has no Entry. Of its path, only what looks like a route's words is kept."""
+    words = (word if _ROUTE_WORD.fullmatch(word) else "*" for word in path.split("/")[:_ROUTE_WORDS])
+    log.warning("%s %.10s %s rejected: %s", request_id, method, "/".join(words), _reason(error))
 
 
 class RecordFile:
@@ -121,10 +132,9 @@ class Entry:
         rejected = self._submitted_at is None
         outcome = "rejected" if rejected else "failed"
         if self._end(outcome):
-            # A refusal's message may quote the request, so only its code is kept. The engine's messages never do.
-            reason = error.code if error.status < 429 else f"{error.code}: {error.message}"
-            log.warning("%s %s %s: %d %s", self.request_id, self._route, outcome, error.status, reason)
-            self._record("request_rejected" if rejected else "request_error", status=error.status, code=error.code)
+            log.warning("%s %s %s: %s", self.request_id, self._route, outcome, _reason(error))
+            event = "request_rejected" if rejected else "request_error"
+            self._record(event, status=error.status, code=error.code, param=_field(error))
 
     def _end(self, outcome: str) -> bool:
         first, self._ended = not self._ended, True
@@ -134,6 +144,18 @@ class Entry:
 
     def _record(self, event: str, **details: Any) -> None:
         self._journal.records.write(event, request_id=self.request_id, route=self._route, **details)
+
+
+def _reason(error: ApiError) -> str:
+    """A refusal's message may quote the request, so only its code and field are kept. The engine's never do."""
+    if error.status >= 429:
+        return f"{error.status} {error.code}: {error.message}"
+    return f"{error.status} {error.code}" + (f" at {field}" if (field := _field(error)) else "")
+
+
+def _field(error: ApiError) -> str | None:
+    """A field's path may end in a key of the client's own, so it is cut where it stops looking like a path."""
+    return found[0] if (found := _FIELD.match(error.param or "")) else None
 
 
 def _describe(reuse: Reuse) -> str:

@@ -7,6 +7,7 @@ own server over loopback, so a reply is the same, byte for byte, as without Ray.
 import asyncio
 import contextlib
 import importlib
+import io
 import json
 import logging
 import os
@@ -32,8 +33,11 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ninfer.errors import NinferError, OptionError
 from ninfer.options import Options
+from ninfer.server import heap
 from ninfer.server.affinity import Affinity, affinity_of
 from ninfer.server.errors import ApiError, dialect_of, new_id
+from ninfer.server.gate import Gate
+from ninfer.server.journal import log_refusal
 from ninfer.server.options import ServerOptions
 from ninfer.server.server import Server, url_of, warn_if_open
 from ninfer.server.transport import bind, too_large
@@ -47,7 +51,7 @@ _REMEMBERED_CONVERSATIONS = 65_536
 _OPEN_REQUESTS = 900  # for each replica: so many that its own queue refuses, and below its limit on connections
 _ATTEMPTS = 3
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-_OF_ONE_HOP = {"connection", "content-length", "date", "expect", "host", "server", "transfer-encoding"}
+_OF_ONE_HOP = {"connection", "content-length", "date", "expect", "host", "origin", "server", "transfer-encoding"}
 _REPLICA_LOST = ApiError(503, "the replica that had this request has stopped; try again", "service_unavailable")
 
 
@@ -128,22 +132,30 @@ class Replica:
 
 
 class Door:
-    def __init__(self, replicas: Any, server_options: ServerOptions) -> None:
+    """Has the gate, since a replica's own server sees neither the client's Host nor its Origin."""
+
+    def __init__(self, replicas: Any, server_options: ServerOptions, address: str) -> None:
         _keep_to_loopback(server_options)
+        heap.pin_thresholds()
         self._replicas = replicas.options(stream=True)
+        self._gate = Gate(server_options, address)
         self._max_mib = server_options.max_request_mib
 
     async def __call__(self, request: Request) -> Response:
         """Ray cancels this, and the replica's call with it, when the client leaves."""
-        path, body = request.scope["path"], bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > self._max_mib << 20:
-                return _refusal(path, too_large(self._max_mib))
+        path, body = request.scope["path"], io.BytesIO()
+        if refusal := self._gate.refusal(request.method, path, request.headers.get):
+            return self._refuse(request, refusal)
+        if self._gate.takes_body(request.headers.get):
+            async for piece in request.stream():
+                if body.tell() + len(piece) > self._max_mib << 20:
+                    return self._refuse(request, too_large(self._max_mib))
+                body.write(piece)
         headers = {name: value for name, value in request.headers.items() if name not in _OF_ONE_HOP}
         target = b"/%b?%b" % (request.scope["raw_path"].lstrip(b"/"), request.scope["query_string"])
-        call = Call(request.method, target.decode("latin-1"), headers, bytes(body))
-        affinity = await asyncio.to_thread(affinity_of, path, call.body)
+        call = Call(request.method, target.decode("latin-1"), headers, body.getvalue())
+        # Without a body there is nothing to parse, and /health must not wait for a thread.
+        affinity = await asyncio.to_thread(affinity_of, path, call.body) if call.body else affinity_of(path, b"")
         for _ in range(_ATTEMPTS):  # the client has been sent nothing yet, so another replica can take over
             with contextlib.suppress(ray.exceptions.RayActorError):
                 reply = self._replicas.remote(affinity, call)
@@ -151,7 +163,12 @@ class Door:
                 if whole is None:
                     return StreamingResponse(_frames(path, reply), status, headers)
                 return Response(whole, status, headers)
-        return _refusal(path, _REPLICA_LOST)
+        return self._refuse(request, _REPLICA_LOST)
+
+    def _refuse(self, request: Request, error: ApiError) -> Response:
+        path, request_id = request.scope["path"], new_id("req_")
+        log_refusal(request_id, request.method, self._gate.redact(path), error)
+        return JSONResponse(dialect_of(path).error_body(error, request_id), error.status, self._gate.reply_headers)
 
 
 async def _frames(path: str, reply: Any) -> AsyncIterator[bytes]:
@@ -165,10 +182,6 @@ async def _frames(path: str, reply: Any) -> AsyncIterator[bytes]:
         reply.cancel()
 
 
-def _refusal(path: str, error: ApiError) -> Response:
-    return JSONResponse(dialect_of(path).error_body(error, new_id("req_")), error.status)
-
-
 @contextlib.contextmanager
 def serving(launch: Launch, options: Options, server_options: ServerOptions) -> Iterator[None]:
     """Returns once every replica has loaded its model."""
@@ -180,7 +193,7 @@ def serving(launch: Launch, options: Options, server_options: ServerOptions) -> 
     with _on_ray(server_options.ray_address):
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET)
         try:
-            serve.run(_application(launch, options, server_options), name=_APPLICATION)
+            serve.run(_application(launch, options, server_options, host), name=_APPLICATION)
         except RuntimeError as error:
             raise NinferError(f"a replica could not start: {_cause(error)}") from None
         log.info("serving %d replicas at %s", server_options.replicas, url_of(host, port))
@@ -195,7 +208,7 @@ def _cause(error: RuntimeError) -> str:
     return message.strip().rpartition("\n")[2]
 
 
-def _application(launch: Launch, options: Options, server_options: ServerOptions) -> Any:
+def _application(launch: Launch, options: Options, server_options: ServerOptions, address: str) -> Any:
     count, gpus = server_options.replicas or 1, 0 if options.device else int(ray.cluster_resources().get("GPU", 0))
     if not options.device and gpus < count:
         raise OptionError(f"--replicas {count} needs as many GPUs, and Ray has {gpus}; lower it, or add --device cpu")
@@ -219,7 +232,7 @@ def _application(launch: Launch, options: Options, server_options: ServerOptions
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=_QUIET,
     )
-    return door.bind(replicas.bind(launch, options, server_options), server_options)
+    return door.bind(replicas.bind(launch, options, server_options), server_options, address)
 
 
 @contextlib.contextmanager

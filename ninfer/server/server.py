@@ -11,8 +11,10 @@ import attrs
 
 from ninfer.chat.settings import Settings
 from ninfer.errors import EngineStoppedError, OptionError
-from ninfer.server.app import create_app, create_loading_app
+from ninfer.server import heap
+from ninfer.server.app import LANES, create_app, create_loading_app
 from ninfer.server.backend import Backend
+from ninfer.server.gate import Gate
 from ninfer.server.journal import Journal, RecordFile
 from ninfer.server.metrics import Metrics
 from ninfer.server.options import ServerOptions
@@ -55,18 +57,21 @@ class Server:
             address, port = listener.getsockname()[:2]
             self.url = url_of(address, port)
             held_requests = engine.max_concurrency + engine.max_pending_requests
-            self._transport = Transport(create_loading_app(options), listener, held_requests, options.max_request_mib)
+            gate = Gate(options, address)
+            loading = create_loading_app(gate)
+            self._transport = Transport(loading, listener, gate, held_requests, LANES, options.max_request_mib)
             on_failure.callback(self._transport.close)
             warn_if_open(address, port, options)
             with contextlib.suppress(OptionError):  # if it cannot be built, the requests that need it are told
                 service.prompter.constraint_compiler()  # holds the GIL for a second, so better now than mid-stream
             service.start(progress)
             on_failure.callback(service.close)
+            heap.pin_thresholds()
             backend = Backend(service, options, flags)
             self._journal = Journal(Metrics(service, backend.model_id), records)
             public = attrs.asdict(options) | {"api_key": options.api_key and "redacted"}
             records.write("server_start", model=backend.model_id, server=public, plan=service.plan.as_json())
-            self._transport.app = create_app(backend, self._journal)
+            self._transport.app = create_app(backend, self._journal, gate)
             on_failure.pop_all()
         log.info(
             "serving %s at %s: context %d, KV pool %d tokens, %d running and %d waiting requests%s",

@@ -6,16 +6,19 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
+from waitress.parser import HTTPRequestParser
 from waitress.server import create_server
-from waitress.task import ErrorTask
+from waitress.task import ErrorTask, ThreadedTaskDispatcher
 
 from ninfer.errors import OptionError
 from ninfer.server.errors import ApiError, dialect_of, new_id
+from ninfer.server.gate import Gate
+from ninfer.server.journal import log_refusal
 
 # A peer that vanishes without closing, or stops reading, is dropped after about 20 s.
 _PEER_CHECKS = [
@@ -25,8 +28,9 @@ _PEER_CHECKS = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
     (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 15_000),
 ]
-_SPARE_THREADS = 8  # for /health, token counts and refusals while every generating request holds one
+_SPARE_THREADS = 8  # for /metrics and refusals while every generating request holds one
 _DRAIN_SECONDS = 5.0
+_LINGER_SECONDS = 30.0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -53,8 +57,19 @@ def too_large(max_mib: int) -> ApiError:
 class Transport:
     """Serves from its own threads, from creation until `close`."""
 
-    def __init__(self, app: Callable[..., Any], listener: socket.socket, held_requests: int, max_mib: int) -> None:
-        """`held_requests` may be running or waiting at once, and each keeps a thread."""
+    def __init__(
+        self,
+        app: Callable[..., Any],
+        listener: socket.socket,
+        gate: Gate,
+        held_requests: int,
+        lanes: Mapping[tuple[str, ...], int],
+        max_mib: int,
+    ) -> None:
+        """`held_requests` may be running or waiting at once, and each keeps a thread.
+
+        `lanes` has paths that are served by a thread pool of their own, and its size.
+        """
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request waits for a thread
         self.app = app  # may be replaced at any time
         server: Any
@@ -71,7 +86,12 @@ class Transport:
             inbuf_overflow=1 << 24,  # below this a prompt stays in memory, and off the disk
             log_socket_errors=False,
         )
-        server.channel_class = _Channel
+        self._pools: dict[str, ThreadedTaskDispatcher] = {}
+        for paths, threads in lanes.items():
+            pool = ThreadedTaskDispatcher()
+            pool.set_thread_count(threads)
+            self._pools |= dict.fromkeys(paths, pool)
+        server.channel_class, server.gate, server.add_task = _Channel, gate, self._dispatch
         server.adj.socket_options = [*server.adj.socket_options, *_PEER_CHECKS]
         self._server = server
         self._thread = threading.Thread(target=server.run, name="ninfer http", daemon=True)
@@ -84,9 +104,14 @@ class Transport:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._busy() and time.monotonic() < deadline:
             time.sleep(0.01)
-        server.task_dispatcher.shutdown(timeout=1)
+        for pool in {server.task_dispatcher, *self._pools.values()}:
+            pool.shutdown(timeout=1)
         server.trigger.pull_trigger(lambda: wasyncore.close_all(server._map))
         self._thread.join(_DRAIN_SECONDS)
+
+    def _dispatch(self, channel: Any) -> None:
+        path = getattr(channel.requests[0], "path", "").removesuffix("/")
+        self._pools.get(path, self._server.task_dispatcher).add_task(channel)
 
     def _busy(self) -> bool:
         return any(each.requests or each.total_outbufs_len for each in list(self._server.active_channels.values()))
@@ -102,15 +127,73 @@ class _JsonErrorTask(ErrorTask):
             error = too_large(self.channel.adj.max_request_body_size >> 20)
         else:
             error = ApiError(refusal.code, f"{refusal.reason}: {refusal.body}")
-        dialect = dialect_of(getattr(request, "path", ""))  # a request line that does not parse leaves no path
-        request_id = new_id("req_")
+        path, gate = getattr(request, "path", ""), self.channel.server.gate  # a malformed request line leaves no path
+        dialect, request_id = dialect_of(path), new_id("req_")
+        # Waitress's message may quote a header, so the log gets the status alone.
+        log_refusal(
+            request_id, getattr(request, "command", "?"), gate.redact(path), ApiError(error.status, refusal.reason)
+        )
         body = json.dumps(dialect.error_body(error, request_id)).encode()
         self.status = f"{refusal.code} {refusal.reason}"
         self.response_headers = [("Content-Type", "application/json"), (dialect.request_id_header, request_id)]
+        self.response_headers += gate.reply_headers.items()
         self.set_close_on_finish()
         self.content_length = len(body)
         self.write(body)
 
 
+class _Parser(HTTPRequestParser):
+    """Ends a request at its headers if the gate will not take its body. The app then refuses it, or needs none."""
+
+    def __init__(self, channel: "_Channel") -> None:
+        super().__init__(channel.adj)
+        self._server: Any = channel.server
+        self._leave_unread = channel.leave_unread
+
+    def received(self, data: bytes) -> int:
+        had_headers, consumed = self.headers_finished, super().received(data)
+        if self.body_rcv is None:
+            return consumed
+        if not had_headers and not self._server.gate.takes_body(self._header):
+            self.error, self.completed, self.body_rcv = None, True, None
+            self.headers["CONNECTION"] = "close"
+        elif not self.error:
+            return consumed
+        self.expect_continue = False
+        self._leave_unread()
+        return len(data)
+
+    def _header(self, name: str) -> str | None:
+        return self.headers.get(name.upper().replace("-", "_"))
+
+
 class _Channel(HTTPChannel):
+    """Adds a lingering close. Closing with a body unread would reset the connection, and lose the client its reply."""
+
     error_task_class = _JsonErrorTask
+    _linger_until: float | None = None
+
+    def parser_class(self, adjustments: object) -> _Parser:  # type: ignore[override]
+        return _Parser(self)
+
+    def leave_unread(self) -> None:
+        """From now on all that the client sends is discarded."""
+        self._linger_until = time.monotonic() + _LINGER_SECONDS
+
+    def received(self, data: bytes) -> bool:
+        if self._linger_until is None:
+            return super().received(data)
+        self.will_close |= time.monotonic() > self._linger_until
+        return False
+
+    def handle_write(self) -> None:
+        channel: Any = self
+        if self._linger_until is None or self.will_close:
+            super().handle_write()
+            return
+        is_complete = self.close_when_flushed
+        channel._flush_exception(channel._flush_some_if_lockable)
+        if is_complete and self.connected and not self.total_outbufs_len:
+            self.close_when_flushed = False  # it closes when the client does
+            with contextlib.suppress(OSError):
+                channel.socket.shutdown(socket.SHUT_WR)

@@ -78,7 +78,7 @@ def test_waiting_too_long_is_an_error_streamed_or_not(narrow, route):
         whole, stream = (narrow.post(route, asking(route, stream=streamed)) for streamed in (False, True))
     field, value = ("type", "timeout_error") if route == MESSAGES else ("code", "request_queue_timeout")
     assert (whole.status, whole.error[field]) == (504 if route == MESSAGES else 503, value)
-    assert error_of(last_json(stream.events))[field] == value
+    assert error_of(last_json(stream.events))[field] == ("server_error" if route == RESPONSES else value)
 
 
 @pytest.mark.parametrize("streamed", [False, True])

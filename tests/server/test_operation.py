@@ -80,11 +80,11 @@ def test_the_log_may_be_named_from_home_where_no_shell_expands_that(tmp_path, mo
 def test_a_request_beats_the_flags_and_greedy_beats_both(scripted_model, tmp_path):
     flags = {"top_p": 0.5, "top_k": 7, "greedy": True, "request_log_jsonl": tmp_path / "log"}
     with serving(scripted_model, **flags) as served:
-        for fields in ({}, {}, {"top_k": 9, "temperature": 1, "seed": -1}):
+        for fields in ({}, {}, {"top_k": 9, "temperature": 1, "seed": -2}):
             served.ok(CHAT, asking(CHAT, **fields))
     used = [record["sampling"] for record in records(tmp_path / "log", "request_start")]
     assert [(each["top_p"], each["top_k"], each["temperature"]) for each in used] == [(0.5, 7, 0)] * 2 + [(0.5, 9, 0)]
-    assert (used[0]["seed"] != used[1]["seed"], used[2]["seed"]) == (True, 2**64 - 1)
+    assert (used[0]["seed"] != used[1]["seed"], used[2]["seed"]) == (True, 2**64 - 2)
 
 
 def test_limit_flags(scripted_model):
@@ -155,7 +155,7 @@ def test_logs_hold_no_text_and_no_key(scripted_model, tmp_path, caplog):
     with serving(scripted_model, api_key="secret-key", request_log_jsonl=path, log_stats_interval_ms=1) as served:
         served.script.answer = "secret answer"
         served_id = served.post(CHAT, asking(CHAT, "secret prompt"), key).headers["x-request-id"]
-        served.post(MESSAGES, {"messages": [{"role": "secret role"}]}, key)
+        served.post(MESSAGES, {"messages": ["secret message"]}, key)
         served.script.endless = True
         with contextlib.closing(served.send("POST", CHAT, asking(CHAT, "secret prompt"), key)):
             served.server.watch(lambda: bool(records(path, "throughput")))
