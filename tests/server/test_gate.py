@@ -128,7 +128,7 @@ def test_the_log_names_fields_and_unknown_routes_and_nothing_private(keyed, capl
     keyed.get("/v1/models", {"x-api-key": "private"})
     assert [record.getMessage().partition(" ")[2] for record in caplog.records] == [
         "/v1/chat/completions rejected: 400 invalid_type at temperature",
-        "POST /v1/responses/input_tokens rejected: 400 invalid_value at input[0]",
+        "POST /v1/responses/input_tokens rejected: 400 invalid_request at input[0]",
         "POST /v1/embeddings rejected: 404 not_found",
         "GET /*/*/*/api/tags rejected: 404 not_found",
         "GET /v1/chat/completions rejected: 405 method_not_allowed",
