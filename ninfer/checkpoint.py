@@ -24,7 +24,10 @@ class StoredTensor(Protocol):
 
 
 class Checkpoint(Protocol):
-    """An opened model. Opening reads headers only."""
+    """An opened model. Opening reads headers only.
+
+    It may also have `file_checks()`, which gives a `FileCheck` for its files of weights. That call may download them.
+    """
 
     @property
     def location(self) -> str:

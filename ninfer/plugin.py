@@ -15,6 +15,8 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.engine.config import ConfigReader
 from ninfer.engine.conversion import Conversion, WeightWriter
 from ninfer.engine.drafter import DraftContext, Drafter, Features, Proposer
+from ninfer.engine.holes import Extent, refuse_holes
+from ninfer.engine.integrity import FileCheck
 from ninfer.engine.media import Encoder
 from ninfer.engine.memory import SequenceMemory
 from ninfer.engine.messages import Media
@@ -109,6 +111,8 @@ __all__ += [
     "ConfigReader",
     "ConstraintError",
     "Encoder",
+    "Extent",
+    "FileCheck",
     "GatedMlp",
     "Grammar",
     "MatmulInput",
@@ -131,6 +135,7 @@ __all__ += [
     "gumbel_noise",
     "last_rows",
     "linear",
+    "refuse_holes",
     "rotary_frequencies",
     "score",
     "silu",

@@ -51,6 +51,8 @@ def main(argv: list[str]) -> int:
     Tokenizer(conversion.checkpoint)  # without one, the file could not be run
     try:
         with _signals_as_ctrl_c(), Progress() as progress:
+            conversion.require_not_source(path)
+            conversion.verify(functools.partial(progress, "checking files"))
             writer.write(conversion, path, functools.partial(progress, "converting"))
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror}") from None

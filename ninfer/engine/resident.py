@@ -8,6 +8,7 @@ import numpy as np
 from ninfer.checkpoint import Checkpoint
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
+from ninfer.engine.audit import Audit
 from ninfer.engine.drafter import DraftContext, Drafter, Proposer, Vocabulary
 from ninfer.engine.media import MediaFeed, SeeingArchitecture
 from ninfer.engine.memory import SequenceMemory
@@ -29,6 +30,7 @@ class Resident:
     layers: int
     drafters: Mapping[Drafter, int]  # each with the most drafts it offers
     weights: Weights
+    audit: Audit
     memory: SequenceMemory
     table: SlotTable
     media: MediaFeed | None  # with --vision
@@ -48,6 +50,7 @@ class Blueprint:
     scheme: WeightScheme | None
     role_formats: Mapping[str, str]  # from the format switches that are on
     proposers: tuple[tuple[Proposer, int], ...]  # each with its number of drafts; that of --spec first
+    installed_proposers: frozenset[str]
     max_context: int
     pages: int
     find_format: Callable[[str], WeightFormat]
@@ -59,16 +62,18 @@ class Blueprint:
     def build(self, device: Device, vocabulary: Vocabulary | None) -> Resident:
         """Allocates and binds everything, and reads no weights."""
         options = self.options
+        random = options.random_weights or isinstance(self.checkpoint, Preset)
+        audit = Audit(self.installed_proposers, enabled=not random)
         weights = Weights(
             device=device,
-            checkpoint=self.checkpoint,
+            checkpoint=audit.watch(self.checkpoint),
             architecture=self.architecture.name,
             find_format=self.find_format,
             scheme=self.scheme,
             role_formats=self.role_formats,
             embedding_on_host=options.embedding_on_host,
             narrowing=Narrowing.choose(options, device),
-            random=options.random_weights or isinstance(self.checkpoint, Preset),
+            random=random,
         )
         max_width = 1 + max((drafts for _, drafts in self.proposers), default=0)
         codec = self.find_codec(options.kv_dtype)
@@ -89,7 +94,7 @@ class Blueprint:
                 weights=weights.for_drafter(),
                 memory=memory,
                 vocabulary=vocabulary,
-                open_checkpoint=self.open_checkpoint,
+                open_checkpoint=lambda location: audit.watch(self.open_checkpoint(location)),
                 find_codec=self.find_codec,
             )
             drafters[proposer.build(context)] = drafts
@@ -100,12 +105,14 @@ class Blueprint:
         if options.vision:
             shifts = RotaryShifts.allocate(device, memory.slots, self.max_context)
             table, media = attrs.evolve(table, shifts=shifts), self._media_feed(weights, shifts, model)
+        audit.require_all_used(self.architecture, model)
         return Resident(
             device=device,
             model=model,
             layers=self.info.layers,
             drafters=drafters,
             weights=weights,
+            audit=audit,
             memory=memory,
             table=table,
             media=media,

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import attrs
+
 from ninfer.checkpoint import Checkpoint
+from ninfer.devices.dry import DryDevice
 from ninfer.engine.conversion import Conversion
 from ninfer.engine.drafter import Proposer
 from ninfer.engine.model import ModelInfo
@@ -57,6 +60,7 @@ def choose(options: Options, registry: Registry) -> Blueprint:
         scheme=scheme,
         role_formats=role_formats,
         proposers=proposers,
+        installed_proposers=frozenset(registry.proposers.offers),
         max_context=max_context,
         pages=pages_for(capacity),
         find_format=registry.weight_formats.__getitem__,
@@ -70,9 +74,18 @@ def conversion_of(registry: Registry, model: str, draft_model: str | None = None
     chosen = choose(Options.from_keywords(model, options, registry.options), registry)
     if isinstance(chosen.checkpoint, Preset):
         raise chosen.checkpoint.has_no_weights()
+    try:  # what loading refuses must not be converted into a file that it would take
+        audit = attrs.evolve(chosen, scheme=None).build(DryDevice(None), None).audit
+    except CheckpointError as error:
+        if chosen.architecture.claims(chosen.checkpoint):
+            raise
+        raise CheckpointError(f"{error}; or drop --architecture") from None
+    if drafter := chosen.open_checkpoint(draft_model) if draft_model else None:
+        audit.watch(drafter)
     return Conversion(
         checkpoint=chosen.checkpoint,
-        drafter=chosen.open_checkpoint(draft_model) if draft_model else None,
+        drafter=drafter,
+        verify=audit.verify,
         model_name=chosen.info.name,
         architecture=chosen.architecture.name,
         scheme=chosen.scheme,

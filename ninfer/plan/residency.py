@@ -174,6 +174,7 @@ class ResidencyPlan:
             device.compile(self._programs, functools.partial(report, "compiling kernels"))
             device.reserve(self.total_bytes - self.allocations.get(DRIVER, 0), self._scratch_bytes)
             runner = Runner(self._blueprint.build(device, vocabulary), self.options)
+            runner.resident.audit.verify(functools.partial(report, "checking files"))
             runner.resident.weights.load(functools.partial(report, "loading weights"))
             runner.prepare()
         except BaseException:

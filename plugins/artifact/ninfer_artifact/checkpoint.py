@@ -1,19 +1,20 @@
 """Presents a `.ninfer` file as a Hugging Face checkpoint."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ninfer.plugin import CheckpointError, StoredTensor, join_rows
-from ninfer_artifact import legacy
+from ninfer.plugin import CheckpointError, FileCheck, StoredTensor, join_rows, refuse_holes
+from ninfer_artifact import checksums, legacy
 from ninfer_artifact.configs import implied_by_vision
 from ninfer_artifact.container import MAGIC, PART_MAGIC, Container
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.names import DRAFTERS, Entry, entries, require_known
+from ninfer_artifact.unknown import unknown_features
 
 
 class ArtifactLoader:
@@ -54,7 +55,10 @@ class Artifact:
             "drafters": {key: self._configs[key] | {"is_causal": False} for key in DRAFTERS if key in self._configs},
         }
         if "vision" in self._configs:
-            self.config["vision_config"] = self._configs["vision"] | implied_by_vision(text)
+            self.config["vision_config"] = implied_by_vision(text) | self._configs["vision"]
+        head, embedding = (directory.bindings.get(f"text/{each}") for each in ("output_head", "token_embedding"))
+        if text.get("tie_word_embeddings") and head not in (None, embedding):
+            self.config["tie_word_embeddings"] = False  # the bindings decide, and a head may have its own format
 
     def resource(self, name: str) -> bytes | None:
         for component in self._components.values():
@@ -65,8 +69,27 @@ class Artifact:
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
         components = {key: each | {"config": self._configs[key]} for key, each in self._components.items()}
-        found = entries(self.location, components).values()
-        return _Tensors(self.directory, {entry.name: entry for of_component in found for entry in of_component})
+        found = entries(self.location, components)
+        unknown = unknown_features(self.directory, found)
+        by_name = {entry.name: (entry, unknown.get(key)) for key, listed in found.items() for entry in listed}
+        if self.config.get("tie_word_embeddings"):
+            by_name["lm_head.weight"] = by_name[found["text"][0].name]  # the embedding's, so that both are one object
+        return _Tensors(self.directory, by_name)
+
+    def file_checks(self) -> list[FileCheck]:
+        return [FileCheck(self.directory.container.stats, self._steps)]
+
+    def _steps(self) -> list[Callable[[], None]]:
+        container = self.directory.container
+        if by_checksums := checksums.checks(container):
+            return by_checksums
+        steps: list[Callable[[], None]] = []
+        for file in container.files:
+            if file.payload is not None:
+                whole = container.mapped[file.path]
+                extents = self.directory.extents(len(whole) - len(file.payload) - file.start)
+                steps.append(partial(refuse_holes, file.path, whole, extents))
+        return steps
 
 
 @attrs.frozen
@@ -84,14 +107,21 @@ class _Convolution:
 class _Tensors(Mapping[str, StoredTensor]):
     """Looks a tensor's parameters up when it is first asked for, so that what is switched off is never touched."""
 
-    def __init__(self, directory: Directory, by_name: Mapping[str, Entry]) -> None:
+    def __init__(self, directory: Directory, by_name: Mapping[str, tuple[Entry, str | None]]) -> None:
+        """With each entry comes what its component has that we do not know, if anything."""
         self._directory, self._entries = directory, by_name
         self._found: dict[str, StoredTensor] = {}
 
     def __getitem__(self, name: str) -> StoredTensor:
-        if name not in self._found:
-            self._found[name] = self._assemble(self._entries[name])
-        return self._found[name]
+        entry, unknown = self._entries[name]
+        if unknown:
+            raise CheckpointError(
+                f"{self._directory.path} has {unknown}, which may change the model's mathematics; "
+                "upgrade ninfer, or use the Hugging Face checkpoint"
+            )
+        if entry.name not in self._found:
+            self._found[entry.name] = self._assemble(entry)
+        return self._found[entry.name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

@@ -3,6 +3,7 @@
 import bisect
 import json
 import mmap
+import os
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def is_size(value: object) -> bool:
 
 
 @attrs.frozen
-class _File:
+class File:
     path: Path
     start: int  # in the payload
     payload: np.ndarray | None  # None for a part that is absent, which matters only if something in it is wanted
@@ -42,7 +43,9 @@ class Container:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        entry = _map(path)
+        self.stats: dict[Path, os.stat_result] = {}  # of each file that is present, when it was opened
+        self.mapped: dict[Path, np.ndarray] = {}  # with their headers
+        entry = self._map(path)
         head = entry[:64].tobytes()
         self.version = _version(path, head)
         start, length = 32 if self.version == 3 else 16, int.from_bytes(head[8:16], "little")
@@ -51,17 +54,18 @@ class Container:
         payload_start = round_up(start + length, PAGE)
         if len(entry) < payload_start:
             raise _cut_short(path, len(entry), payload_start)
-        self.root = _parse(path, entry[start : start + length].tobytes())
-        self._files = [_File(path, 0, entry[payload_start:])]
+        self.text = entry[start : start + length]
+        self.root = _parse(path, self.text.tobytes())
+        self.files = [File(path, 0, entry[payload_start:])]
         self.payload_bytes = len(entry) - payload_start
         if self.version == 3:
             (_, size), *parts = self._listed_files()
             _check_size(path, len(entry), payload_start + size)
             for index, (name, size) in enumerate(parts, start=1):
                 header = PART_MAGIC + b"\3" + index.to_bytes(8, "little") + head[16:32]
-                self._files.append(_File(path.with_name(name), self.payload_bytes, self._part(name, header, size)))
+                self.files.append(File(path.with_name(name), self.payload_bytes, self._part(name, header, size)))
                 self.payload_bytes += size
-        self._starts = [file.start for file in self._files]
+        self._starts = [file.start for file in self.files]
 
     def require(self, offset: int, count: int) -> None:
         """Raises unless these bytes of the payload are on the disk."""
@@ -70,7 +74,7 @@ class Container:
                 raise damaged(self.path, "an object lies beyond the end of the payload")
             size = self.path.stat().st_size
             raise _cut_short(self.path, size, size + offset + count - self.payload_bytes)
-        for file in self._holding(offset, count):
+        for file in self.holding(offset, count):
             if file.payload is None:
                 raise CheckpointError(
                     f"{file.path} is missing; it is a part of {self.path.name} and must lie beside it"
@@ -81,14 +85,14 @@ class Container:
         self.require(offset, count)
         pieces = [
             file.payload[max(0, offset - file.start) : offset + count - file.start]
-            for file in self._holding(offset, count)
+            for file in self.holding(offset, count)
             if file.payload is not None
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate([np.zeros(0, np.uint8), *pieces])
 
-    def _holding(self, offset: int, count: int) -> list[_File]:
+    def holding(self, offset: int, count: int) -> list[File]:
         first = bisect.bisect_right(self._starts, offset) - 1
-        return self._files[first : bisect.bisect_left(self._starts, offset + count)]
+        return self.files[first : bisect.bisect_left(self._starts, offset + count)]
 
     def _listed_files(self) -> list[tuple[str, int]]:
         files = self.root.get("files")
@@ -107,19 +111,20 @@ class Container:
         path = self.path.with_name(name)
         if not path.exists():
             return None
-        part = _map(path)
+        part = self._map(path)
         if len(part) >= len(header) and part[: len(header)].tobytes() != header:
             raise CheckpointError(f"{path} is not that part of {self.path.name}; download or convert them together")
         _check_size(path, len(part), PAGE + size)
         return part[PAGE:]
 
-
-def _map(path: Path) -> np.ndarray:
-    if not path.is_file():  # opening a pipe would wait for ever
-        raise CheckpointError(f"{path} is not a file" if path.exists() else f"no such file: {path}")
-    with path.open("rb") as file:
-        empty = not path.stat().st_size
-        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    def _map(self, path: Path) -> np.ndarray:
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise CheckpointError(f"{path} is not a file" if path.exists() else f"no such file: {path}")
+        with path.open("rb") as file:
+            self.stats[path] = os.fstat(file.fileno())
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.stats[path].st_size else b""
+        self.mapped[path] = np.frombuffer(data, np.uint8)
+        return self.mapped[path]
 
 
 def _version(path: Path, head: bytes) -> int:

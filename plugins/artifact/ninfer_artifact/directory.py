@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ninfer.plugin import CheckpointError, PackedTensor, StoredTensor
+from ninfer.plugin import CheckpointError, Extent, PackedTensor, StoredTensor
 from ninfer_artifact.container import Container, damaged, is_size
 from ninfer_artifact.encodings import ALIGNMENT, BY_NAMES, Shape
 
@@ -80,6 +80,13 @@ class Directory:
         if found is None or found.encoding or found.nbytes > _MAX_RESOURCE_BYTES:
             raise damaged(self.path, f"the resource {name!r:.80} is missing or absurdly large")
         return self.container.read(found.offset, found.nbytes).tobytes()
+
+    def extents(self, payload_start: int) -> Iterator[Extent]:
+        """Every tensor's planes, as they would lie in a file that had the payload from this byte on."""
+        for name, found in self.objects.items():
+            if found.encoding in BY_NAMES:
+                for offset, rows, row_bytes in BY_NAMES[found.encoding].tables(found.shape):
+                    yield Extent(name, payload_start + found.offset + offset, rows, row_bytes)
 
     def runs(self, parameter: str, shape: Shape) -> list[Run]:
         """The rows that make up a parameter, which must have this shape."""

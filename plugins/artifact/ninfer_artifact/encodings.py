@@ -16,6 +16,7 @@ from ninfer_nvfp4 import NVFP4
 Shape = tuple[int, ...]
 Read = Callable[[int, int], np.ndarray]  # (offset in the object, count) -> uint8
 Pieces = Iterator[tuple[int, np.ndarray]]  # (offset in the object, what goes there)
+Table = tuple[int, int, int]  # (offset in the object, rows, bytes a row)
 
 ALIGNMENT = 256  # of tensors, and of the planes inside them
 SWIZZLE_ROWS = 128
@@ -30,6 +31,9 @@ class Encoding(Protocol):
         """Bytes, or None for a shape that it cannot hold."""
 
     def tensor(self, shape: Shape, read: Read) -> StoredTensor: ...
+
+    def tables(self, shape: Shape) -> list[Table]:
+        """Where its planes lie."""
 
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
         """The bytes of the rows from `start` on. Raises ValueError for values that it cannot hold exactly."""
@@ -65,6 +69,9 @@ class Plain:
     def tensor(self, shape: Shape, read: Read) -> PlainTensor:
         return PlainTensor(shape, self.dtype, read)
 
+    def tables(self, shape: Shape) -> list[Table]:
+        return [(0, math.prod(shape[:-1]), self.size(shape[-1:]))]
+
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
         yield start * self.size(shape[1:]), planes["values"].astype(self.dtype, copy=False)
 
@@ -94,6 +101,9 @@ class RowSplit:
 
         return PackedTensor(shape, self.format, fetch)
 
+    def tables(self, shape: Shape) -> list[Table]:
+        return [(offset, shape[0], width) for offset, width in self._places(shape).values()]
+
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
         for name, (offset, width) in self._places(shape).items():
             yield offset + start * width, planes[name]
@@ -122,6 +132,9 @@ class RowScaledFp8:
                 return {"codes": _rows(read, 0, shape[1], start, stop), "row_scales": scales.astype(np.float64)}
 
         return PackedTensor(shape, FP8, fetch)
+
+    def tables(self, shape: Shape) -> list[Table]:
+        return [(0, shape[0], shape[1]), (self._scales_at(shape), shape[0], 2)]
 
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
         scales = planes["row_scales"].astype(BF16)
@@ -159,6 +172,10 @@ class SwizzledNvfp4:
             }
 
         return PackedTensor(shape, NVFP4, fetch)
+
+    def tables(self, shape: Shape) -> list[Table]:
+        count = math.prod(shape)
+        return [(0, shape[0], shape[1] // 2), (count // 2, count // 16 // 512, 512)]  # a tile of scales for a row
 
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
         """For whole tiles of rows that share their divisor."""

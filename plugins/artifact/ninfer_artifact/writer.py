@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ import attrs
 import numpy as np
 
 from ninfer.plugin import Checkpoint, CheckpointError, ConfigReader, Conversion, NamedTensor, StoredTensor
+from ninfer_artifact import checksums
 from ninfer_artifact.configs import drafter_component, mtp_component, text_config, vision_component
 from ninfer_artifact.container import MAGIC, PAGE, PART_MAGIC, round_up
 from ninfer_artifact.encodings import ALIGNMENT, SWIZZLE_ROWS
@@ -42,7 +44,7 @@ class ArtifactWriter:
     def write(self, conversion: Conversion, path: Path, progress: Callable[[int, int], None]) -> None:
         contents = Contents(conversion)
         slabs = [slab for parent, offset in contents.parents for slab in _slabs(parent, offset)]
-        with _new_files(path, contents.root, contents.payload_bytes, self.file_bytes) as put:
+        with _new_files(path, contents, self.file_bytes, conversion.require_not_source) as put:
             for data, offset in contents.resources:
                 put(offset, np.frombuffer(data, np.uint8))
             pool = ThreadPoolExecutor(_THREADS)
@@ -65,6 +67,7 @@ class Contents:
         components, self._drafters = _components(conversion)
         self._model, self._tied = model, components["text"]["config"]["tie_word_embeddings"]
         self._prefix = next((p for p in TEXT_PREFIXES if f"{p}.embed_tokens.weight" in model.tensors), TEXT_PREFIX)
+        self._taken: set[str] = set()  # of the component that is being added, by their names in its checkpoint
         self._drafting = [name for name in components if name not in ("text", "vision")]
         self.root: dict[str, Any] = {"components": components, "objects": [], "bindings": {}, "uses": []}
         self.root["metadata"] = {"name": conversion.model_name}
@@ -78,7 +81,13 @@ class Contents:
                 self.resources.append((data, self._add(key, len(data), 1, kind="resource", encoding="raw_bytes_v1")))
         for component, listed in entries(model.location, components).items():
             listed = [entry for entry in listed if not (self._tied and entry.members[0].role == "embedding")]
+            self._taken.clear()
             tensors = {entry.name: self._find(component, entry) for entry in listed}
+            if component in self._drafters:
+                conversion.require_all_used(self._drafters[component], "", self._taken)
+            elif component in ("mtp", "vision"):
+                prefix = _vision_prefix(model) if component == "vision" else component
+                conversion.require_all_used(model, f"{prefix}.", self._taken)
             with _explained("the model"):
                 for parent in plan_parents(conversion, listed, tensors, in_drafter=component in self._drafting):
                     self._add_parent(parent)
@@ -96,6 +105,7 @@ class Contents:
         elif name.startswith(TEXT_PREFIX):
             name = self._prefix + name.removeprefix(TEXT_PREFIX)
         tensor = checkpoint.tensors.get(name)
+        self._taken.add(name)
         if tensor is None or tensor.shape not in (entry.shape, entry.unflattened or None):
             raise CheckpointError(
                 f"{checkpoint.location}: the tensor {name} is missing or is not {list(entry.shape)}; "
@@ -199,21 +209,24 @@ def _explained(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _new_files(path: Path, root: Mapping[str, Any], payload_bytes: int, file_bytes: int) -> Iterator[Put]:
+def _new_files(path: Path, contents: Contents, file_bytes: int, may_replace: Callable[[Path], None]) -> Iterator[Put]:
     """Files under other names, which take their real ones when all are whole and on the disk: the entry file last.
 
     Headers are written last too, so that what a killed process leaves behind cannot be taken for a model.
     """
+    payload_bytes, blocks = contents.payload_bytes, checksums.blocks(contents.payload_bytes)
     if (free := shutil.disk_usage(path.parent).free) < payload_bytes:
         raise CheckpointError(f"{path} needs {payload_bytes:,} bytes and its disk has {free:,}; free some space")
-    directory_bytes = len(json.dumps(root))  # with spaces, which leaves more than room for the list of files
+    blank = checksums.provenance(payload_bytes, [0] * len(blocks))
+    directory_bytes = len(json.dumps([contents.root, blank]))  # with spaces, which leaves room for the list of files
     each = max(PAGE, (file_bytes - round_up(directory_bytes, PAGE) - PAGE) // PAGE * PAGE)
     sizes = [min(each, payload_bytes - start) for start in range(0, payload_bytes, each)]
     names = [path.name, *(f"{path.name}.part-{index:04}" for index in range(1, len(sizes)))]
     files = [{"path": name if index else None, "payload_bytes": sizes[index]} for index, name in enumerate(names)]
-    text = json.dumps({**root, "files": files}, separators=(",", ":")).encode()
-    text, identity = text.ljust(round_up(32 + len(text), PAGE) - 32), uuid.uuid4()
-    headers = [MAGIC + b"\3" + len(text).to_bytes(8, "little") + identity.bytes + text]
+    for name in names:
+        may_replace(path.with_name(name))
+    root, identity = {**contents.root, "files": files}, uuid.uuid4()
+    headers = [_entry_header(root | {"provenance": blank}, identity)]
     headers += [
         (PART_MAGIC + b"\3" + index.to_bytes(8, "little") + identity.bytes).ljust(PAGE, b"\0")
         for index in range(1, len(names))
@@ -224,7 +237,7 @@ def _new_files(path: Path, root: Mapping[str, Any], payload_bytes: int, file_byt
         opened = []
         for temporary, header, size in zip(temporaries, headers, sizes, strict=True):
             stack.callback(temporary.unlink, missing_ok=True)
-            opened.append(stack.enter_context(temporary.open("xb")))
+            opened.append(stack.enter_context(temporary.open("x+b")))
             opened[-1].truncate(len(header) + size)
 
         def put(offset: int, array: np.ndarray) -> None:
@@ -234,10 +247,29 @@ def _new_files(path: Path, root: Mapping[str, Any], payload_bytes: int, file_byt
                 written = os.pwrite(opened[index].fileno(), data[: each - within].data, len(headers[index]) + within)
                 offset, data = offset + written, data[written:]
 
+        def checksum(block: range) -> int:
+            offset, found = block.start, 0
+            while offset < block.stop:
+                index, within = divmod(offset, each)
+                count = min(block.stop - offset, each - within)
+                found = zlib.crc32(os.pread(opened[index].fileno(), count, len(headers[index]) + within), found)
+                offset += count
+            return found
+
         yield put
+        pool = ThreadPoolExecutor(_THREADS)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        provenance = checksums.provenance(payload_bytes, list(pool.map(checksum, blocks)))
+        headers[0] = _entry_header(root | {"provenance": provenance}, identity)
         for file, header in zip(opened, headers, strict=True):
             file.write(header)
             file.flush()
             os.fsync(file.fileno())
         for temporary, name in reversed(list(zip(temporaries, names, strict=True))):
             temporary.replace(path.with_name(name))
+
+
+def _entry_header(root: Mapping[str, Any], identity: uuid.UUID) -> bytes:
+    text = checksums.sealed(json.dumps(root, separators=(",", ":")).encode())
+    text = text.ljust(round_up(32 + len(text), PAGE) - 32)
+    return MAGIC + b"\3" + len(text).to_bytes(8, "little") + identity.bytes + text

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.batches import ArrayTensor, stored_on
 from support.checkpoints import qwen, write
-from support.devices import plan_for
+from support.devices import open_runner, plan_for
 
 from ninfer.cli import main
 from ninfer.plugin import CheckpointError, join_rows, pack_together
@@ -159,6 +159,14 @@ BAD_FILES = {
     "binding of text/final_norm": with_member(
         ["bindings", "text/final_norm"], lambda whole: {"parts": [whole | {"range": [0, 2**50]}]}
     ),
+    "'rotation' in the auxiliaries of text/output_head": with_member(["uses", 0, "auxiliaries"], {"rotation": {}}),
+    "'transform' in a use of": with_member(["uses", 0, "transform"], "hadamard"),
+    "'zero_point' in an object": with_member(["objects", 9, "zero_point"], 8),
+    "'adapters' in the directory": with_member(["adapters"], []),
+    "parameter 'text/layers/1/attention/query_bias'": with_member(
+        ["bindings", "text/layers/1/attention/query_bias"], {}
+    ),
+    "logit_scale = 2": with_member([*CONFIG, "logit_scale"], 2),
     "unknown model 'other'": version_2({"identity": {"model_id": "other"}, "objects": []}),
     "lacks text/token_embedding": version_2({"identity": {"model_id": "qwen3.6-27b"}, "objects": []}),
 }
@@ -174,6 +182,20 @@ def test_bad_files_are_refused_by_cause_in_little_memory(sound, tmp_path, cause)
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_an_unknown_feature_stops_only_its_own_component(sound, tmp_path):
+    (tmp_path / "model.ninfer").write_bytes(with_member(["bindings", "mtp/gain"], {})(sound))
+    with open_runner("cpu", tmp_path / "model.ninfer", max_context=64):  # its directory was rewritten, not damaged
+        pass
+    with pytest.raises(CheckpointError, match="mtp/gain"):
+        plan_for(None, tmp_path / "model.ninfer", spec="mtp")
+
+
+def test_a_head_with_its_own_binding_is_not_tied(sound, tmp_path):
+    (tmp_path / "model.ninfer").write_bytes(with_member([*CONFIG, "tie_word_embeddings"], True)(sound))
+    with open_runner("cpu", tmp_path / "model.ninfer", max_context=64) as runner:
+        assert runner.resident.model.head is not runner.resident.model.embedding
 
 
 def paths_in(value, path=()):

@@ -16,7 +16,7 @@ from support.runs import logits_along
 import ninfer
 from ninfer.cli import main
 from ninfer.plan.choice import conversion_of
-from ninfer.plugin import CheckpointError
+from ninfer.plugin import CheckpointError, OptionError
 from ninfer.registry import Registry
 from ninfer_artifact.checkpoint import ArtifactLoader
 from ninfer_artifact.writer import ArtifactWriter
@@ -62,9 +62,8 @@ def test_drafters_travel_with_the_model(tiny_dense, golden, tmp_path, spec):
 
 
 def test_every_tensor_and_resource_comes_back_as_it_was(tiny_dense, tmp_path):
-    path = tmp_path / "m.ninfer"
-    assert convert(tiny_dense, path) == 0
-    assert convert(path, path) == 0
+    first, path = tmp_path / "first.ninfer", tmp_path / "m.ninfer"
+    assert convert(tiny_dense, first) == convert(first, path) == 0
     original, converted = (conversion_of(Registry(), each).checkpoint for each in (tiny_dense, path))
     assert converted.tensors.keys() == original.tensors.keys()
     for name, tensor in original.tensors.items():
@@ -198,6 +197,35 @@ def test_stopping_half_way_leaves_only_the_old_file(small_qwen, tmp_path, capsys
     assert convert(small_qwen, out) == (1 if fault == "full disk" else 130)
     assert ("No space left on device" in capsys.readouterr().err) == (fault == "full disk")
     assert (out.read_text(), list(tmp_path.iterdir())) == ("old", [out])
+
+
+def test_no_path_to_the_source_is_replaced(small_qwen, tmp_path, capsys, monkeypatch):
+    source, folder = tmp_path / "m.ninfer", shutil.copytree(small_qwen, tmp_path / "folder")
+    assert convert(small_qwen, source) == 0
+    (tmp_path / "soft.ninfer").symlink_to(source)
+    (tmp_path / "hard.ninfer").hardlink_to(source)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (folder / "model.safetensors").rename(tmp_path / "shard.ninfer")
+    (folder / "model.safetensors").symlink_to(tmp_path / "shard.ninfer")
+    monkeypatch.chdir(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.ninfer")}
+    others = ["m.ninfer", "folder/../m.ninfer", "loop/m.ninfer", "soft.ninfer", "hard.ninfer"]
+    for words in [
+        *((source, other) for other in others),
+        ("soft.ninfer", source),
+        (folder, "shard.ninfer"),
+        (small_qwen, source, "--draft-model", source),
+    ]:
+        assert convert(*words, "--weights", "q4") == 1
+        assert "which is being converted" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.ninfer")} == before
+
+
+def test_the_parts_of_a_renamed_source_are_not_replaced(small_qwen, tmp_path):
+    writer, path = ArtifactWriter(file_bytes=1_000_000), tmp_path / "m.ninfer"
+    writer.write(conversion_of(Registry(), small_qwen), path, lambda done, total: None)
+    with pytest.raises(OptionError, match=r"part-0001 would replace"):
+        writer.write(conversion_of(Registry(), path.rename(tmp_path / "old.ninfer")), path, None)
 
 
 def test_too_small_a_disk_is_noticed_before_the_work(small_qwen, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ninfer.plugin import Checkpoint, CheckpointError, StoredTensor
+from ninfer.plugin import Checkpoint, CheckpointError, FileCheck, StoredTensor
 from ninfer_hf_checkpoint.experts import fuse_experts
 from ninfer_hf_checkpoint.index import INDEX, find_shards
 from ninfer_hf_checkpoint.quantised import with_quantised_matrices
@@ -61,6 +61,9 @@ class HfCheckpoint:
         tensors = with_quantised_matrices(self.location, self._mapped_tensors(), settings)
         fuse_experts(self.location, tensors)
         return tensors
+
+    def file_checks(self) -> list[FileCheck]:
+        return [shard.check for shard in (self._shards | self._downloaded).values() if shard.check]
 
     def _mapped_tensors(self) -> Mapping[str, MappedTensor]:
         """All that the shards hold, listed or not. The index only decides between two tensors of one name."""

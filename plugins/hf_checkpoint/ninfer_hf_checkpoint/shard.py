@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from ninfer.plugin import CheckpointError
+from ninfer.plugin import CheckpointError, Extent, FileCheck, refuse_holes
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_HEADER_VALUES = 3_000_000  # some 300,000 tensors; parsed, each value takes far more memory than its text
@@ -44,6 +45,12 @@ class MappedTensor:
         """A read-only view of it all."""
         return np.frombuffer(self._data(), _DTYPES[self.dtype], math.prod(self.shape), self._offset).reshape(self.shape)
 
+    def extent(self, data_start: int) -> Extent:
+        """Named after its module. Experts have rows along two axes, and a convolution's kernel is one row."""
+        axes = 2 if len(self.shape) == 3 and self.shape[1] > 1 else min(1, max(0, len(self.shape) - 1))
+        rows, row_bytes = math.prod(self.shape[:axes]), math.prod(self.shape[axes:]) * _DTYPES[self.dtype].itemsize
+        return Extent(self.name.rpartition(".")[0] or self.name, data_start + self._offset, rows, row_bytes)
+
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.dtype not in FLOATS:
             raise CheckpointError(f"{self.name} is stored as {self.dtype}; use a BF16, FP16 or FP32 checkpoint")
@@ -57,14 +64,15 @@ class Shard:
     writer: str | None  # the framework that saved it, such as "pt" or "mlx"
     data: Callable[[], memoryview]
     data_bytes: int  # that the tensors need
+    check: FileCheck | None = None  # once it is on the disk
 
 
 def open_shard(path: Path) -> Shard:
     """Maps the file, and checks that every tensor in its header lies inside it."""
     try:
         with path.open("rb") as handle:
-            if path.stat().st_size < 8:
-                raise _cut_short(path, path.stat().st_size, 8)
+            if (stat := os.fstat(handle.fileno())).st_size < 8:
+                raise _cut_short(path, stat.st_size, 8)
             file = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
@@ -74,7 +82,12 @@ def open_shard(path: Path) -> Shard:
     shard = describe_shard(path, header, lambda: data)
     if shard.data_bytes > len(data):
         raise _cut_short(path, len(file), data_start + shard.data_bytes)
-    return shard
+
+    def scan() -> None:
+        extents = (each.extent(data_start) for each in shard.tensors.values() if each.dtype in _DTYPES)
+        refuse_holes(path, np.frombuffer(file, np.uint8), extents)
+
+    return attrs.evolve(shard, check=FileCheck({path: stat}, lambda: [scan]))
 
 
 def describe_shard(path: Path, header: dict[str, Any], data: Callable[[], memoryview]) -> Shard:

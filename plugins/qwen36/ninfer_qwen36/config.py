@@ -44,6 +44,7 @@ class Experts:
 
     @classmethod
     def read(cls, text: ConfigReader) -> "Experts":
+        text.require("norm_topk_prob", True)
         count, per_token = text.count("num_experts"), text.count("num_experts_per_tok")
         if per_token > min(count, 32):
             raise text.refusal("num_experts_per_tok", f"at most {min(count, 32)}")
@@ -75,6 +76,7 @@ class Config:
         text.require("hidden_act", "silu")
         text.require("attention_bias", False)
         text.require("attn_output_gate", True)
+        text.require("output_gate_type", "swish", "silu")
         text.require("linear_key_head_dim", 128)
         text.require("linear_value_head_dim", 128)
         text.require("linear_conv_kernel_dim", 4)
@@ -103,6 +105,7 @@ class Config:
 
 def _picture_pairs(text: ConfigReader) -> tuple[int, int]:
     rope = text.rope("default", "llama3", "yarn")
+    rope.require("mrope_interleaved", True)
     match rope.values.get("mrope_section") or [11, 11, 10]:
         case [int(), int(rows), int(columns)] if 0 <= min(rows, columns) <= max(rows, columns) <= 256:
             return rows, columns

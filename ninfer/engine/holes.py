@@ -1,0 +1,102 @@
+"""Finds the zeros that an interrupted download or copy leaves in a file that has no checksums.
+
+Models have zeros of their own: padding rows, fresh norms, pruned heads, dead experts. Those follow rows, columns and
+tensors. Damage does not know where these lie.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from ninfer.errors import CheckpointError
+
+_SHORTEST = 4096  # a disk block
+_STRIDE = _SHORTEST // 2
+_SLACK = 64  # zero bytes that the values next to a run may have by chance
+_DOWNLOAD_CHUNK = 64 << 10  # downloads are cut at multiples of this
+_LARGEST_SHARE = 0.4  # of a file
+_WINDOW = 1 << 26
+
+
+@attrs.frozen
+class Extent:
+    """Where rows of one length lie in a file. A vector is one row. The planes of a matrix share its name."""
+
+    name: str
+    start: int
+    rows: int
+    row_bytes: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.row_bytes
+
+
+def refuse_holes(path: Path, data: np.ndarray, extents: Iterable[Extent]) -> None:
+    """`data` is the whole file, as uint8. An extent may run on into another file."""
+    ordered = sorted((each for each in extents if each.stop > each.start), key=lambda each: each.start)
+    starts = [each.start for each in ordered]
+    for run in _zero_runs(data):
+        near = ordered[max(0, bisect.bisect_right(starts, run.start) - 1) : bisect.bisect_left(starts, run.stop)]
+        touched = [each for each in near if min(each.stop, run.stop) - max(each.start, run.start) > _SLACK]
+        if touched and _is_damage(data, run, touched):
+            raise CheckpointError(
+                f"{path} is damaged: {len(run):,} bytes from byte {run.start:,} on, in {touched[0].name:.200}, are "
+                "zero, as an interrupted download or copy leaves them; delete it and download it again"
+            )
+
+
+def _zero_runs(data: np.ndarray) -> Iterator[range]:
+    """Each whole run of at least _SHORTEST zeros, which must cover two of the words that are probed."""
+    probes = data[: len(data) // 8 * 8].view(np.uint64)[:: _STRIDE // 8]
+    stop, step = 0, _WINDOW // _STRIDE
+    for first in range(0, len(probes), step):  # by windows, so that other threads get their turn
+        for probe in ((first + np.flatnonzero(probes[first : first + step] == 0)) * _STRIDE).tolist():
+            if probe >= stop:
+                start, stop = probe - _leading_zeros(data[:probe][::-1]), probe + _leading_zeros(data[probe:])
+                if stop - start >= _SHORTEST:
+                    yield range(start, stop)
+
+
+def _leading_zeros(data: np.ndarray) -> int:
+    done, step = 0, _STRIDE
+    while done < len(data):
+        if (piece := data[done : done + step]).any():
+            return done + int((piece != 0).argmax())
+        done, step = done + step, min(2 * step, _WINDOW)
+    return len(data)
+
+
+def _is_damage(data: np.ndarray, run: range, touched: list[Extent]) -> bool:
+    matrices = {each.name for each in touched if each.rows > 1}
+    if not matrices:
+        return False
+    first, last, to_the_end = touched[0], touched[-1], run.stop == len(data)
+    starts_inside, stops_inside = run.start > first.start, run.stop < last.stop
+    if len(run) > _LARGEST_SHARE * len(data) or (to_the_end and len(matrices) > 1):
+        return True
+    if len(matrices) > 2 and (starts_inside or stops_inside):
+        return True
+    stops_with_a_chunk = to_the_end or (stops_inside and run.stop % _DOWNLOAD_CHUNK <= _SLACK)
+    if starts_inside and -run.start % _DOWNLOAD_CHUNK <= _SLACK and stops_with_a_chunk:
+        return True
+    return (starts_inside and _cuts_a_row(data, run, first, run.start)) or (
+        stops_inside and not to_the_end and _cuts_a_row(data, run, last, run.stop - 1)
+    )
+
+
+def _cuts_a_row(data: np.ndarray, run: range, extent: Extent, byte: int) -> bool:
+    """Whether the run has only a part of the row with this byte, in columns that are not zero in the next rows."""
+    row_start = byte - (byte - extent.start) % extent.row_bytes
+    start, stop = max(row_start, run.start), min(row_start + extent.row_bytes, run.stop)
+    if stop - start <= _SLACK or stop - start == extent.row_bytes or row_start < 0:
+        return False
+    for shift in (-extent.row_bytes, extent.row_bytes):
+        is_in_matrix = max(extent.start, 0) <= start + shift and stop + shift <= min(extent.stop, len(data))
+        is_outside_run = stop + shift <= run.start or start + shift >= run.stop
+        if is_in_matrix and is_outside_run and not data[start + shift : stop + shift][_SLACK:-_SLACK].any():
+            return False
+    return True

@@ -1,0 +1,59 @@
+"""Finds what a directory says that the loader would pass over, though it may change the model's mathematics."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ninfer_artifact.directory import Directory
+from ninfer_artifact.names import Entry
+
+_ROOT = {"components", "objects", "bindings", "uses", "files", "metadata", "provenance", "identity", "model_id"}
+_COMPONENT = {"config", "target", "resources", "proposal"}
+_OBJECT = {"id", "name", "kind", "shape", "format", "layout", "encoding", "offset", "bytes"}
+_USE = {"parameter", "input", "activation_policy", "auxiliaries"}
+_AUXILIARIES = {"activation_input_divisor"}  # for 4-bit activations, which ninfer scales as they come
+# Before version 3, resources and those divisors are named as parameters are. A drafter's context uses its own k and v.
+_UNNEEDED = re.compile(r"frontend/.*|.*/input_scale_divisor|.*/attention/context_(key|value)")
+
+
+def unknown_features(directory: Directory, entries: Mapping[str, list[Entry]]) -> dict[str, str]:
+    """The first in each component, in words. One that belongs to no component counts against "text"."""
+    found: dict[str, str] = {}
+    for owner, feature in _features(directory, entries):
+        folder = owner.partition("/")[0]
+        found.setdefault(folder if folder in directory.components or folder == "proposal" else "text", feature)
+    return found
+
+
+def _features(directory: Directory, entries: Mapping[str, list[Entry]]) -> Iterator[tuple[str, str]]:
+    root = directory.container.root
+    yield from _members("text", root, _ROOT, "the directory of")
+    for name, component in directory.components.items():
+        yield from _members(name, component, _COMPONENT, "the component")
+    for record in root["objects"]:
+        yield from _members("text", record, _OBJECT, "an object of")
+    known = {
+        member.name.format(e=expert)
+        for listed in entries.values()
+        for entry in listed
+        for expert in range(entry.blocks if entry.of_experts else 1)
+        for member in entry.members
+    }
+    for name, binding in directory.bindings.items():
+        if name not in known and not _UNNEEDED.fullmatch(name):
+            yield name, f"the unknown parameter {name!r:.200}"
+        elif isinstance(binding, dict) and len(binding) > 1:
+            yield from _members(name, binding, {"object", "parts"}, "the binding of")
+    uses = root.get("uses")
+    for use in uses if isinstance(uses, list) else ():
+        if isinstance(use, dict):
+            name = str(use.get("parameter"))
+            yield from _members(name, use, _USE, "a use of")
+            if "auxiliaries" in use:
+                yield from _members(name, directory.section(use, "auxiliaries"), _AUXILIARIES, "the auxiliaries of")
+
+
+def _members(owner: str, record: Mapping[str, Any], known: set[str], place: str) -> list[tuple[str, str]]:
+    if record.keys() <= known:
+        return []
+    return [(owner, f"the unknown member {min(record.keys() - known)!r:.80} in {place} {owner:.200}")]
