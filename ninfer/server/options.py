@@ -16,7 +16,7 @@ class ServerOptions:
     allowed_host: tuple[str, ...] = option(
         str, (), "a name by which clients may reach a loopback server that has no key", repeats=True, metavar="HOST"
     )
-    max_request_mib: int = option(int, 384, "largest request body", minimum=1)
+    max_request_mib: float = option(float, 384, "largest request body", minimum=2**-10, maximum=1 << 30)
     default_max_tokens: int | None = option(
         int, None, "output limit of a request that names none (default: the rest of the context)", minimum=1
     )

@@ -148,7 +148,7 @@ class Door:
             return self._refuse(request, refusal)
         if self._gate.takes_body(request.headers.get):
             async for piece in request.stream():
-                if body.tell() + len(piece) > self._max_mib << 20:
+                if body.tell() + len(piece) > self._max_mib * 2**20:
                     return self._refuse(request, too_large(self._max_mib))
                 body.write(piece)
         headers = {name: value for name, value in request.headers.items() if name not in _OF_ONE_HOP}

@@ -50,8 +50,8 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def too_large(max_mib: int) -> ApiError:
-    return ApiError(413, f"the body is over {max_mib} MiB; send less, or raise --max-request-mib")
+def too_large(max_mib: float) -> ApiError:
+    return ApiError(413, f"the body is over {max_mib:g} MiB; send less, or raise --max-request-mib")
 
 
 class Transport:
@@ -64,7 +64,7 @@ class Transport:
         gate: Gate,
         held_requests: int,
         lanes: Mapping[tuple[str, ...], int],
-        max_mib: int,
+        max_mib: float,
     ) -> None:
         """`held_requests` may be running or waiting at once, and each keeps a thread.
 
@@ -81,7 +81,7 @@ class Transport:
             channel_request_lookahead=1,  # keeps reading during a request, which is how a disconnect is noticed
             connection_limit=1000,
             asyncore_use_poll=True,
-            max_request_body_size=(max_mib << 20) + 1,  # waitress refuses a body of exactly this size
+            max_request_body_size=int(max_mib * 2**20) + 1,  # waitress refuses a body of exactly this size
             recv_bytes=1 << 18,  # each read takes the GIL from the engine
             inbuf_overflow=1 << 24,  # below this a prompt stays in memory, and off the disk
             log_socket_errors=False,

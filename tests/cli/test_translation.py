@@ -1,5 +1,7 @@
 """The flags and config files of the C++ NInfer and its fork mean what ours do."""
 
+import contextlib
+import http.client
 import importlib
 import json
 import random
@@ -8,6 +10,8 @@ import shlex
 
 import attrs
 import pytest
+from support.scripted import write_checkpoint
+from support.serving import serving
 
 import ninfer as package
 from ninfer.cli.flags import engine_options
@@ -129,7 +133,7 @@ def values(name, line):
         ("plan", "--context-capacity 512KiB --memory-headroom 0B", "--kv-cache-mib 0.5 --memory-headroom-mib 0"),
         ("serve", "--max-tokens 9 --thinking-budget 5", "--default-max-tokens 9 --default-thinking-budget 5"),
         ("serve", "--pending-timeout 30s --stats-interval 7ms", "--pending-timeout-ms 30000 --log-stats-interval-ms 7"),
-        ("serve", "--max-request-size 1GiB", "--max-request-mib 1024"),
+        ("serve", "--max-request-size 64KiB", "--max-request-mib 0.0625"),
         ("serve", "--response-store-max-size 1048577", "--response-store-max-mib 2"),
         ("serve", "--media-cache-capacity 0 --media-live-capacity 1GiB", "--media-cache-mib 0 --media-live-mib 1024"),
         ("serve", "--vision --vision-max-merged 64", "--vision --max-media-tokens 256"),
@@ -332,6 +336,17 @@ def test_a_files_own_name_is_the_models(ninfer, small_qwen, tmp_path):
     assert (
         renames == 1 and json.loads(ninfer("plan", path, "--device", "numpy", "--json").stdout)["model"][:4] == "mine"
     )
+
+
+def test_a_body_limit_below_one_mebibyte_holds_to_the_byte(tmp_path):
+    limit = parse("serve", "m --max-request-size 2KiB")["max_request_mib"]
+    with serving(write_checkpoint(tmp_path / "model"), max_request_mib=limit) as served:
+        for size, status in [(2048, 400), (2049, 413)]:
+            with contextlib.closing(
+                http.client.HTTPConnection(served.url.removeprefix("http://"), timeout=30)
+            ) as client:
+                client.request("POST", "/v1/chat/completions", b"{}".ljust(size))
+                assert client.getresponse().status == status
 
 
 def test_help_lists_only_ours_in_groups_and_points_to_the_table(ninfer):
