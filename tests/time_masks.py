@@ -34,6 +34,8 @@ def cases():
     source = Path(argparse.__file__).read_text()[:20_000]
     strict = {"name": "write", "strict": True, "parameters": record(content={"type": "string"})}
     yield "strict call", call("content", source), [strict], {}
+    strict = strict | {"parameters": record(content={"type": "string", "maxLength": 100_000})}
+    yield "strict call with maxLength", call("content", source[:5000]), [strict], {}
     patch = "*** Begin Patch\n" + "".join(f"+{line}\n" for line in source.splitlines()) + "*** End Patch"
     form = {"type": "grammar", "syntax": "lark", "definition": PATCH_GRAMMAR}
     yield "custom tool", call("input", patch), [{"type": "custom", "name": "write", "format": form}], {}

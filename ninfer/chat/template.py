@@ -1,7 +1,7 @@
 """A model family's chat conventions, as a template plugin presents them."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ninfer.chat.constraints.grammar import Grammar
 from ninfer.chat.conversation import Conversation, Tool
@@ -47,3 +47,14 @@ class Template(Protocol):
 
     def preset(self, checkpoint: Checkpoint, thinking: bool) -> Sampling:
         """The sampling that a request gets unless it says otherwise."""
+
+
+@runtime_checkable
+class ReplyGrammarTemplate(Protocol):
+    """What a template adds if its parser reads more as a call than `call_grammar` allows."""
+
+    def reply_grammar(self, grammar: Grammar, tools: Sequence[Tool], parallel: bool, any_name: bool) -> str:
+        """The name of a rule for free text with calls in it: any number if `parallel`, or else at most one.
+
+        `any_name` also allows calls to tools that were not offered.
+        """

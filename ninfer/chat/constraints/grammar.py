@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -10,6 +10,7 @@ import attrs
 from ninfer.errors import ConstraintError
 
 MAX_GRAMMAR_CHARACTERS = 2_000_000
+_PARAMETER_BITS = 64  # of a parametric rule
 
 _Syntax = Literal["json_schema", "lark", "gbnf"]
 
@@ -64,6 +65,22 @@ class Grammar:
     def terminal(self, expression: str) -> str:
         """Names one lexeme, made of literals, regexes and terminals. These may also be joined by & and ~."""
         return self._define("TERMINAL", expression)
+
+    def any_order(self, required: Sequence[str], optional: Sequence[str], repeated: Sequence[str] = ()) -> str:
+        """Each required expression once, each optional one at most once, and the others freely.
+
+        A parametric rule keeps a bit for each. Past its bits, required ones come last and optional ones may repeat.
+        """
+        if not (required or optional):
+            return f"({' | '.join(repeated)})*" if repeated else ""
+        name = f"order_{len(self._names)}"
+        counted = [self.rule(each) for each in [*required, *optional][:_PARAMETER_BITS]]
+        uncounted = [*repeated, *optional[max(0, _PARAMETER_BITS - len(required)) :]]
+        branches = ['""' + (f" %if is_ones([0:{min(len(required), _PARAMETER_BITS)}])" if required else "")]
+        branches += [f"{each} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(counted)]
+        branches += [f"{self.rule(each)} {name}::_" for each in uncounted]
+        self._names["order", " | ".join(branches)] = f"{name}::_"
+        return " ".join([f"{name}::0x0", *required[_PARAMETER_BITS:]])
 
     def json(self, schema: Mapping[str, Any], origin: str, strict: bool = True) -> str:
         """JSON that is valid under the schema, or unless `strict`, under as much of it as can be enforced."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ninfer.chat.constraints.grammar import Grammar
 from ninfer.chat.conversation import Conversation, Tool
 from ninfer.chat.settings import Settings
-from ninfer.chat.template import Template
+from ninfer.chat.template import ReplyGrammarTemplate, Template
 from ninfer.errors import OptionError
 
 _ANY_TEXT = "/(?s:.+)/?"  # which holds no control token, and so no call
@@ -30,6 +30,8 @@ def reply_expression(
     answer = _formatted_answer(grammar, settings)
     if answer is None and not _restricts_calls(conversation, tools, settings):
         return None
+    if tools and not answer and settings.tool_choice == "auto" and isinstance(template, ReplyGrammarTemplate):
+        return template.reply_grammar(grammar, tools, settings.parallel_tool_calls, not settings.allowed_tools)
     call = template.call_grammar(grammar, tools) if tools else None
     if call is None:
         if settings.tool_choice == "required":

@@ -17,7 +17,7 @@ from ninfer.plugin import (
     ThinkingMarkup,
     Tool,
 )
-from ninfer_qwen36.calls.grammar import call_grammar
+from ninfer_qwen36.calls.grammar import CallGrammar
 from ninfer_qwen36.calls.parser import QwenParser
 from ninfer_qwen36.vision.processor import QwenProcessor
 
@@ -74,7 +74,10 @@ class QwenTemplate:
         return QwenParser(self.thinking, starts_thinking, constrained, tools)
 
     def call_grammar(self, grammar: Grammar, tools: Sequence[Tool]) -> str:
-        return call_grammar(grammar, tools)
+        return CallGrammar(grammar, tools).call()
+
+    def reply_grammar(self, grammar: Grammar, tools: Sequence[Tool], parallel: bool, any_name: bool) -> str:
+        return CallGrammar(grammar, tools).reply(parallel, any_name)
 
     def media_processor(self, checkpoint: Checkpoint, max_tokens: int) -> QwenProcessor:
         return QwenProcessor(checkpoint, max_tokens)

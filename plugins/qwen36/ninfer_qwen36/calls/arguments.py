@@ -1,10 +1,12 @@
 """Writes a call's values, as they arrive, into the JSON text of its arguments. What is written is never taken back."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ninfer.plugin import Tool
+from ninfer_qwen36.calls.bare import Bare
 from ninfer_qwen36.calls.json_prefix import JsonPrefix
 from ninfer_qwen36.calls.literals import read_literal, to_json
 from ninfer_qwen36.calls.schemas import Parameters, json_type
@@ -28,7 +30,13 @@ class JsonArguments:
         """Whether the open value may be a bare string."""
         return "string" in self._types or not self._types
 
+    @property
+    def is_free_text(self) -> bool:
+        """Whether a grammar lets the open value be any text."""
+        return not self._strict or (self._bare is not None and self._bare.is_free_text)
+
     def start_value(self, key: str) -> None:
+        self._bare = Bare.of(self._parameters, key) if self._strict else None
         self._key, self._types = key, self._declared_types(key)
         self._text, self._unsent, self._sending = "", "", False
         self._json = None if "string" in self._types else JsonPrefix(repairs=bool(self._types))
@@ -54,7 +62,10 @@ class JsonArguments:
         self._earlier[self._key] = self._text
         last = self._json.feed(" ").rstrip(" ") if self._json else ""
         if not self._sending:
-            value = (self._unsent + last).strip() if self._json and self._json.whole else self._whole_value()
+            sound = (self._unsent + last).strip() if self._json and self._json.whole else None
+            if sound and not (self._types or self._strict) and json.loads(sound) in (math.inf, -math.inf):
+                sound = None  # such as the hash 12e4567
+            value = sound or self._whole_value()
             return "" if is_repeat or value is None else self._member(self._key, value)
         if not self._json:
             return '"'
@@ -72,8 +83,7 @@ class JsonArguments:
     def _declared_types(self, key: str) -> frozenset[str]:
         if not self._strict:
             return self._parameters.types(key)
-        bare = self._parameters.bare(key)
-        return frozenset() if bare is None else bare.other_types | {"string"}
+        return self._bare.other_types | {"string"} if self._bare else frozenset()
 
     def _may_be_other_type(self) -> bool:
         if not self._preferred:
@@ -88,9 +98,7 @@ class JsonArguments:
         """The JSON for a value that is not known to be JSON already. None leaves the parameter out."""
         word = self._text.strip()
         if not self._json:
-            # White space around a scalar makes it a string, as it does for the grammar of a strict tool.
-            candidate = word if word[:1] in _OPENERS and not self._strict else self._text
-            return candidate if self._type_of(candidate) in self._preferred else to_json(self._text)
+            return self._other_type(word) or to_json(self._text)
         if self._types and not word:
             return None
         try:
@@ -99,11 +107,16 @@ class JsonArguments:
             return to_json(self._text)
         return to_json(value if json_type(value) in self._types and not rest.strip() else self._text)
 
-    def _type_of(self, text: str) -> str | None:
+    def _other_type(self, word: str) -> str | None:
+        """The JSON for a value that may be a string, if it is better read as something else."""
         reader = JsonPrefix(repairs=False)
-        if not self._preferred or text != text.strip() or not (reader.feed(text + " ") and reader.whole):
+        if not (self._preferred and reader.feed(word + " ") and reader.whole):
             return None
-        return json_type(json.loads(text))
+        value = json.loads(word)
+        if self._bare:
+            is_checked = self._text[:1] == word[0] or word[0] not in _OPENERS  # the grammar goes by the first character
+            return word if is_checked and not isinstance(value, str) and self._bare.takes(value) else None
+        return word if json_type(value) in self._preferred and (word == self._text or word[0] in _OPENERS) else None
 
     def _member(self, key: str, value: str) -> str:
         separator, self._opened = ", " if self._opened else "{", True
@@ -115,7 +128,8 @@ class RawInput:
 
     may_be_text = True
 
-    def __init__(self) -> None:
+    def __init__(self, tool: Tool) -> None:
+        self.is_free_text = not tool.input_grammar
         self._has_text = False
         self._separator = ""
 

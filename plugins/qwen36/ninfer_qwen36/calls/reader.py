@@ -8,7 +8,15 @@ from ninfer_qwen36.calls.arguments import JsonArguments, RawInput
 from ninfer_qwen36.calls.json_calls import TOOL_NAME, as_calls, offered_name, read_json
 from ninfer_qwen36.calls.schemas import Parameters
 from ninfer_qwen36.calls.source import Reading, Source
-from ninfer_qwen36.calls.tags import CALL_END, CALL_START, FUNCTION_START, MAX_TAG_CHARACTERS, PARAMETER_START, Kind, Tag
+from ninfer_qwen36.calls.tags import (
+    CALL_END,
+    CALL_START,
+    FUNCTION_START,
+    MAX_TAG_CHARACTERS,
+    PARAMETER_START,
+    Kind,
+    Tag,
+)
 from ninfer_qwen36.calls.values import Keys, ValueReader, parameter_opener, skip_closers
 
 _BRACKET, _LINE_END, _QUOTE, _TAG_END = re.compile("<"), re.compile("\n"), re.compile('"'), re.compile(">")
@@ -46,17 +54,17 @@ class CallReader:
 
     def _read_constrained(self, at: int) -> Reading[int | None]:
         source = self._source
-        if at in source.controls and (yield from source.has(at, f"{CALL_START}\n")):
+        if wrapped := at in source.controls and (yield from source.has(at, f"{CALL_START}\n")):
             at += len(CALL_START) + 1
         elif at and source.text[at - 1] != "\n":
             return None
-        for name, tool in self._tools.items():
-            if (yield from source.has(at, head := f"{FUNCTION_START}{name}>")):
-                self._start(tool)
-                at += len(head)
-                break
-        else:
+        if not (yield from source.has(at, FUNCTION_START)):
             return None
+        start, at = at + len(FUNCTION_START), (yield from source.find(_LINE_END, at))
+        name = source.text[start : at - 1]
+        if source.is_end(at) or source.text[at - 1] != ">" or not (wrapped or name in self._tools):
+            return None
+        self._start(self._tool_named(name))
         while (yield from source.has(at := (yield from source.skip_space(at)), PARAMETER_START)):
             end = yield from source.find(_TAG_END, at)
             opener = Tag(Kind.PARAMETER, False, source.text[at + len(PARAMETER_START) : end], True, at, end + 1)
@@ -78,7 +86,9 @@ class CallReader:
         source = self._source
         end = yield from source.find(_LINE_END, at, at + MAX_TAG_CHARACTERS)
         line = source.text[at:end].partition(PARAMETER_START)[0].partition(CALL_END)[0]
-        words = [word for word in re.findall(r"[\w.-]+", line) if word in self._tools or not _HEAD_WORDS.fullmatch(word)]
+        words = [
+            word for word in re.findall(r"[\w.-]+", line) if word in self._tools or not _HEAD_WORDS.fullmatch(word)
+        ]
         names = [word for word in words if not _HEAD_WORDS.fullmatch(word)] or words
         if len(names) != 1 or names[0] not in self._tools:
             return None
@@ -122,7 +132,7 @@ class CallReader:
 
     def _read_function(self, name: str, at: int, wrapped: bool) -> Reading[int | None]:
         source = self._source
-        tool = self._tools.get(name) or Tool({"function": {"name": name}})
+        tool = self._tool_named(name)
         at, tag = yield from source.next_tag(at)
         opener = yield from parameter_opener(source, at, Keys(Parameters(tool).keys(), ()))
         if source.is_end(at):
@@ -181,7 +191,9 @@ class CallReader:
             values, end = yield from read_json(source, at)
             if len(values) == 1:
                 members = values[0]
-                if members.keys() == {"arguments"} - set(self._keys.declared) and isinstance(members["arguments"], dict):
+                if members.keys() == {"arguments"} - set(self._keys.declared) and isinstance(
+                    members["arguments"], dict
+                ):
                     members = members["arguments"]
                 assert isinstance(self._arguments, JsonArguments)
                 self._given.update(members)
@@ -212,16 +224,20 @@ class CallReader:
         value = ValueReader(
             self._source, opener, self._keys, arguments.may_be_text, lambda text: self._add(arguments.write(text))
         )
-        end = yield from value.read_constrained() if self._constrained else value.read()
+        end = yield from value.read_constrained(arguments.is_free_text) if self._constrained else value.read()
         if end is not None:
             self._add(arguments.end_value())
         return end
+
+    def _tool_named(self, name: str) -> Tool:
+        """One that was not offered has no schema. The client can answer its call with an error, and go on."""
+        return self._tools.get(name) or Tool({"function": {"name": name}})
 
     def _start(self, tool: Tool) -> None:
         self._tool = tool
         self._given: set[str] = set()
         self._keys = Keys(() if tool.custom else Parameters(tool).keys(), self._given)
-        self._arguments = RawInput() if tool.custom else JsonArguments(tool, self._constrained and tool.strict)
+        self._arguments = RawInput(tool) if tool.custom else JsonArguments(tool, self._constrained and tool.strict)
         self._send(CallStart(tool.name, tool.custom))
 
     def _add(self, arguments: str) -> None:

@@ -4,17 +4,24 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-import attrs
-
 from ninfer.plugin import Tool
 
-# Keywords that describe a value, or hold definitions, and bar nothing.
-ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"$comment", "$schema", "$id", "$defs", "definitions"}
-)
+# The keywords that bar values, by the type that they bear on. Any other is an annotation.
+KEYWORDS = {
+    "string": ("minLength", "maxLength", "pattern"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+    "object": (
+        *("properties", "required", "additionalProperties", "patternProperties", "unevaluatedProperties"),
+        *("minProperties", "maxProperties", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
+    ),
+    "conditional": ("not", "if", "$dynamicRef", "$recursiveRef"),
+    "any": ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"),
+}
+CONSTRAINTS = frozenset(keyword for keywords in KEYWORDS.values() for keyword in keywords)
 
 _MAX_BRANCHES = 256  # references can form cycles, and can multiply
+_MAX_STEPS = 2000
 _TYPE_OF = {str: "string", bool: "boolean", type(None): "null", int: "integer", float: "number", dict: "object"}
 _STRING_LIMITS = frozenset({"enum", "const", "pattern", "format"})
 
@@ -23,17 +30,8 @@ def json_type(value: Any) -> str:
     return _TYPE_OF.get(type(value), "array")
 
 
-@attrs.frozen
-class RawString:
-    """The strings that a schema allows, if that can be said without JSON's quotes."""
-
-    choices: tuple[str, ...] = ()  # none allows any text
-    may_be_empty: bool = True
-    nullable: bool = False
-
-    @property
-    def other_types(self) -> frozenset[str]:
-        return frozenset({"null"} if self.nullable else ())
+class _Choice(list[Any]):
+    """Schemas of which one must hold."""
 
 
 class Parameters:
@@ -60,7 +58,7 @@ class Parameters:
         for each in self._branches(self.schema(key)):
             values = [each["const"]] if "const" in each else each.get("enum")
             if "type" in each:
-                found.update(name for name in _listed(each["type"]) if isinstance(name, str))
+                found.update(name for name in listed(each["type"]) if isinstance(name, str))
             elif isinstance(values, list | tuple):
                 found.update(map(json_type, values))
         return frozenset(found | {"integer"} if "number" in found else found)
@@ -68,17 +66,29 @@ class Parameters:
     def limits_strings(self, key: str) -> bool:
         """Whether the parameter takes only some strings, so that text which looks like a number is likely one."""
         branches = self._branches(self.schema(key))
-        return all(each.keys() & _STRING_LIMITS for each in branches if "string" in _listed(each.get("type")))
+        return all(each.keys() & _STRING_LIMITS for each in branches if "string" in listed(each.get("type")))
 
-    def bare(self, key: str) -> RawString | None:
-        """How a strict call writes the parameter. None means as JSON, which can express any schema."""
-        schema = self.followed(self.schema(key))
-        branches = [schema]
-        if _keywords(schema) == {"anyOf"} and isinstance(schema["anyOf"], list | tuple):
-            branches = [self.followed(each) for each in schema["anyOf"]]
-        others = [each for each in branches if not (_keywords(each) == {"type"} and each["type"] == "null")]
-        raw = _raw_string(others[0]) if len(others) == 1 else None
-        return attrs.evolve(raw, nullable=True) if raw and len(branches) > 1 else raw
+    def alternatives(self, schema: Any) -> list[list[Mapping[str, Any]]] | None:
+        """The schema in disjunctive normal form, with oneOf read as anyOf. None if it is malformed or too large."""
+        done: list[list[Mapping[str, Any]]] = []
+        pending: list[tuple[list[Mapping[str, Any]], list[Any]]] = [([], [schema])]  # what is taken, and what is left
+        for _ in range(_MAX_STEPS):
+            if not pending:
+                return done
+            taken, left = pending.pop()
+            if not left:
+                done.append(taken)
+            elif isinstance(node := left[0], bool):
+                pending += [(taken, left[1:])] * node
+            elif isinstance(node, _Choice):
+                pending += [(taken, [branch, *left[1:]]) for branch in reversed(node)]
+            elif isinstance(node, Mapping):
+                more = [_Choice(listed(node[keyword])) for keyword in ("anyOf", "oneOf") if keyword in node]
+                more += listed(node.get("allOf", [])) + [self._target(node.get("$ref"))] * ("$ref" in node)
+                pending.append(([*taken, node], more + left[1:]))
+            else:
+                break
+        return None
 
     def followed(self, schema: Any) -> Any:
         """What a schema stands for, if it is nothing but a reference."""
@@ -94,7 +104,7 @@ class Parameters:
         for each in found:
             if len(found) >= _MAX_BRANCHES:
                 break
-            combined = (branch for keyword in ("anyOf", "oneOf", "allOf") for branch in _listed(each.get(keyword)))
+            combined = (branch for keyword in ("anyOf", "oneOf", "allOf") for branch in listed(each.get(keyword)))
             found += [branch for branch in (self._target(each.get("$ref")), *combined) if isinstance(branch, Mapping)]
         return found
 
@@ -109,29 +119,9 @@ class Parameters:
         return node
 
 
-def _raw_string(schema: Any) -> RawString | None:
-    keywords = _keywords(schema)
-    if not keywords:
-        return None
-    types = _listed(schema.get("type", ["string", "null"]))
-    if "string" not in types or not all(name in ("string", "null") for name in types):
-        return None
-    if keywords - {"type"} in ({"enum"}, {"const"}):
-        values = [schema["const"]] if "const" in schema else schema["enum"]
-        if not isinstance(values, list | tuple):
-            return None
-        texts = tuple(value for value in values if value is not None)
-        plain = all(isinstance(text, str) and text not in ("", "null") and "</" not in text for text in texts)
-        return RawString(texts, nullable=None in values and "null" in types) if texts and plain else None
-    # Longer bounds on raw text would make every mask take milliseconds.
-    if keywords - {"minLength"} == {"type"} and schema.get("minLength", 0) in (0, 1):
-        return RawString(may_be_empty=not schema.get("minLength"), nullable="null" in types)
-    return None
-
-
 def _keywords(schema: Any) -> set[str]:
-    return schema.keys() - ANNOTATIONS if isinstance(schema, Mapping) else set()
+    return schema.keys() & CONSTRAINTS if isinstance(schema, Mapping) else set()
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]

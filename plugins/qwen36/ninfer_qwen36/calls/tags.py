@@ -11,6 +11,7 @@ CALL_START, CALL_END = "<tool_call>", "</tool_call>"  # control tokens; the rest
 FUNCTION_START, FUNCTION_END = "<function=", "</function>"
 PARAMETER_START, PARAMETER_END = "<parameter=", "</parameter>"
 KEY = r"[^<>\n]{1,256}"
+NOT_PLAIN = r"< \t\r\n"  # as a regex class: what a line of plain text does not start with
 MAX_TAG_CHARACTERS = 300
 
 

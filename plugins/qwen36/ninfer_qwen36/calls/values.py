@@ -11,12 +11,25 @@ from collections.abc import Callable, Collection
 import attrs
 
 from ninfer_qwen36.calls.source import Reading, Source
-from ninfer_qwen36.calls.tags import CALL_END, FUNCTION_END, PARAMETER_END, PARAMETER_START, Kind, Tag
+from ninfer_qwen36.calls.tags import (
+    CALL_END,
+    FUNCTION_END,
+    FUNCTION_START,
+    KEY,
+    MAX_TAG_CHARACTERS,
+    NOT_PLAIN,
+    PARAMETER_END,
+    PARAMETER_START,
+    Kind,
+    Tag,
+)
 
 # Prose after a call's closers may instead be the rest of a value that quotes them. It is held this long to see.
 _PROSE_CHARACTERS = 400
 _BARE_OPENER = re.compile(r"parameter=([\w.-]+)>")  # its "<" is missing
-_LINE_OR_TAG_END = re.compile(r"[>\s]")
+_LINE_OR_TAG_END, _LINE_END = re.compile(r"[>\s]"), re.compile("\n")
+_FUNCTION_OPENER = re.compile(f"{FUNCTION_START}{KEY}>")
+_PLAIN = re.compile(f"[^{NOT_PLAIN}]")
 
 
 @attrs.frozen
@@ -61,22 +74,32 @@ class ValueReader:
         self._likely: Tag | None = None
         self._possible: Tag | None = None
 
-    def read_constrained(self) -> Reading[int | None]:
+    def read_constrained(self, is_free_text: bool) -> Reading[int | None]:
         """As `read`, for a value that the grammar framed, which must be read exactly as the grammar saw it."""
         source = self._source
         yield from self._skip_frame()
-        endings = [PARAMETER_END, *(f"{PARAMETER_START}{key}>\n" for key in self._keys.declared)]
-        at = self._start
+        at, in_function = self._start, False
         while not source.is_end(at := (yield from self._next_bracket(at))):
-            if source.text[at - 1] == "\n":
-                for ending in endings:
-                    if (yield from source.has(at, ending)):
-                        return self._end(at)
-                closers = yield from source.has(at, f"{FUNCTION_END}\n{CALL_END}")
-                if closers and at + len(FUNCTION_END) + 1 in source.controls:
+            if source.text[at - 1] == "\n" and not is_free_text:
+                if (yield from source.has(at, PARAMETER_END)):
+                    return self._end(at)
+            elif source.text[at - 1] == "\n":
+                line_end = yield from source.find(_LINE_END, at, at + MAX_TAG_CHARACTERS)
+                line = source.text[at:line_end]
+                if in_function or _FUNCTION_OPENER.fullmatch(line):
+                    in_function = line != FUNCTION_END
+                elif (yield from self._ends_free_text(line, line_end + 1)):
                     return self._end(at)
             at += 1
         return self._end(at) if source.stopped else self._cut()
+
+    def _ends_free_text(self, line: str, next_line: int) -> Reading[bool]:
+        source = self._source
+        if line == PARAMETER_END:
+            return not _PLAIN.match((yield from source.peek(next_line)))
+        if line == FUNCTION_END:
+            return (yield from source.has(next_line, CALL_END)) and next_line in source.controls
+        return any(line == f"{PARAMETER_START}{key}>" for key in self._keys.declared)
 
     def read(self) -> Reading[int | None]:
         """Returns where the call goes on, or None if a limit cut the value."""
