@@ -93,6 +93,39 @@ def chunk(name, data):
     return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
 
+def with_chunks(data, *chunks, at_the_end=False):
+    place = len(data) - 12 if at_the_end else 33
+    return data[:place] + b"".join(chunks) + data[place:]
+
+
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_png_s_metadata_is_skipped_however_large_or_flawed(at_the_end):
+    large, fair = zlib.compress(bytes(2 << 20)), zlib.compress(b"a" * 10**6)
+    for chunks in (
+        [chunk(b"zTXt", b"note\0\0" + large)],
+        [chunk(b"zTXt", b"Raw profile type exif\0\0" + large)],
+        [chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + large)],
+        [chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + fair)] * 70,
+        [chunk(b"iCCP", b"profile\0\0" + large)],
+        [chunk(b"tEXt", b"note\0text")[:-4] + bytes(4), chunk(b"eXIf", b"II")[:-4] + bytes(4), chunk(b"pHYs", b"")],
+    ):
+        assert np.array_equal(seen(with_chunks(image_file(FLAG), *chunks, at_the_end=at_the_end)), FLAG)
+
+
+def test_a_png_keeps_an_orientation_that_is_given_as_text():
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    profile, xmp = b"\nexif\n99\n" + exif.tobytes().hex().encode(), b'<x tiff:Orientation="3"/>'
+    for each in (
+        chunk(b"tEXt", b"Raw profile type exif\0" + profile),
+        chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(profile)),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + xmp),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(xmp)),
+    ):
+        note = chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(2 << 20)))
+        assert np.array_equal(seen(with_chunks(image_file(FLAG), note, each)), FLAG[::-1, ::-1])
+
+
 def png(width, height, rows=b"", depth=8):
     header = struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

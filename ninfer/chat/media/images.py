@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import time
 import warnings
 import zlib
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import MAX_TEXT_CHUNK
 from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 
 from ninfer.chat.media.processor import MediaLayout, MediaProcessor
@@ -23,6 +25,13 @@ DECODE_SECONDS = 20.0
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _BYTES_A_PIXEL = 20  # that decoding takes at most: WebP has five copies alive at once
 _READ_BYTES = 4096  # few, since a JPEG's scan of a few bytes may take a pass over the whole image
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
+# Chunks in which Pillow finds an orientation, up to their content. The group is there if that is compressed.
+_PNG_ORIENTATION = re.compile(
+    rb"eXIf|(?:tEXt|zTXt)(?:exif|Raw profile type exif)\0(\0)?"
+    rb"|iTXtXML:com\.adobe\.xmp\0(?:\0|(\x01))\0[^\0]*\0[^\0]*\0"
+)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,7 +50,7 @@ class ImageFile:
     """Opening reads only the headers."""
 
     def __init__(self, data: bytes, processor: MediaProcessor) -> None:
-        self._data = data
+        self._data = data = _without_png_metadata(data)
         with self._open() as image:
             width, height = image.size
             pixels = width * height
@@ -104,6 +113,35 @@ def too_many_pixels(most: int) -> MediaLimitError:
 
 def too_slow(seconds: float) -> MediaLimitError:
     return MediaLimitError(f"takes over {seconds:g} s to decode; send a smaller file")
+
+
+def _without_png_metadata(data: bytes) -> bytes:
+    """Leaves out all chunks but the picture's and its orientation's. Pillow refuses large or flawed ones."""
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    view, kept, seen = memoryview(data), io.BytesIO(), set[bytes]()
+    start, deadline = kept.write(_PNG_SIGNATURE), time.monotonic() + DECODE_SECONDS
+    while start < len(data) and b"IEND" not in seen:
+        if time.monotonic() > deadline:
+            raise too_slow(DECODE_SECONDS)
+        chunk, name = view[start : start + 12 + int.from_bytes(view[start : start + 4])], data[start + 4 : start + 8]
+        if name in _PNG_PICTURE_CHUNKS or (name not in seen and _holds_orientation(chunk)):
+            kept.write(chunk)
+            seen.add(name)
+        start += len(chunk)
+    return data if kept.tell() == len(data) else kept.getvalue()
+
+
+def _holds_orientation(chunk: memoryview) -> bool:
+    """Whether a PNG's chunk may, and is sound and small enough for Pillow."""
+    body = chunk[4:-4]
+    if not (head := _PNG_ORIENTATION.match(body)) or zlib.crc32(body) != int.from_bytes(chunk[-4:]):
+        return False
+    try:
+        text = zlib.decompressobj().decompress(body[head.end() :], MAX_TEXT_CHUNK) if head.lastindex else body
+    except zlib.error:
+        return False
+    return head[0] == b"eXIf" or len(text) < MAX_TEXT_CHUNK
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:
