@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.engine.messages import Failed, Finished, Prefilled, PromptRanked
@@ -15,6 +15,8 @@ from ninfer.errors import DeviceError, GenerationError, NinferError, QueueTimeou
 from ninfer.options import Options
 
 log = logging.getLogger("ninfer")
+
+_ENCODING_SECONDS = 0.05  # that a step spends on pictures, before commands and a round get their turn
 
 
 class Loop:
@@ -32,6 +34,7 @@ class Loop:
         self._timeout_seconds = options.pending_timeout_ms / 1000
         self._round_in_flight: tuple[list[Request], Callable[[], RoundResult]] | None = None
         self._chunk_in_flight: tuple[Request, int, Callable[[], float]] | None = None
+        self._encoding: tuple[Request, Iterator[None]] | None = None  # its steps have the prefill's scratch buffers
 
     @property
     def idle(self) -> bool:
@@ -103,6 +106,7 @@ class Loop:
         log.debug("KV pages ran out; pausing a request of %d tokens", youngest.length)
         self.cache.land(youngest, at_once=True)
         youngest.saved = self._runner.save(youngest.slot, youngest.pages)
+        self._stop_encoding(youngest)
         self.scheduler.pause_youngest()
         self.cache.release(youngest)
         self._found_no_room = None
@@ -172,11 +176,33 @@ class Loop:
         self._runner.resume(request.slot, request.length, outcome.forced, request.next_freeze)
 
     def _queue_chunk(self) -> None:
-        if chunk := self.scheduler.next_chunk():
+        if self._has_media_ready() and (chunk := self.scheduler.next_chunk()):
             request, start, count = chunk
             self._guarded(request, self._prefill, start, count)
         else:
             self._read_chunk()
+
+    def _has_media_ready(self) -> bool:
+        """Encodes the next chunk's pictures for a while, and returns whether that chunk can run."""
+        chunk = self.scheduler.peek_chunk()
+        if not self._encoding and chunk and chunk[0].job.media:
+            request, start, count = chunk
+            self._encoding = request, self._runner.encode_media(request.slot, start, count, request.job.media)
+        if not self._encoding:
+            return True
+        request, steps = self._encoding
+        self._guarded(request, self._encode, steps)
+        # Another prompt may have taken the turn meanwhile, and have pictures of its own.
+        return not (self._encoding or request.ended) and chunk is not None and chunk[0] is request
+
+    def _encode(self, request: Request, steps: Iterator[None]) -> None:
+        deadline = time.perf_counter() + _ENCODING_SECONDS
+        if all(time.perf_counter() < deadline for _ in steps):
+            self._encoding = None
+
+    def _stop_encoding(self, request: Request) -> None:
+        if self._encoding and self._encoding[0] is request:
+            self._encoding = None
 
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
@@ -227,6 +253,7 @@ class Loop:
     def _end(self, request: Request, last: Finished | Failed) -> None:
         if not request.ended:
             request.ended, request.saved = True, None
+            self._stop_encoding(request)
             self.scheduler.remove(request)
             self.cache.release(request)
             self._found_no_room = None

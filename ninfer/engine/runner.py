@@ -1,7 +1,7 @@
 """Drives a device on the scheduler's behalf: fills slots, runs passes, and moves a sequence's memory."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -10,6 +10,7 @@ import numpy as np
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.mover import page_runs
+from ninfer.engine.media import runs_of_chunk
 from ninfer.engine.messages import Constraint, Job, Media
 from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media
 from ninfer.engine.resident import Resident
@@ -38,7 +39,7 @@ class SavedSequence:
 
 
 class Runner:
-    """Nothing here waits for the device, except `save`, `losses`, `prefill_and_rank` and some methods' results.
+    """Nothing here waits for the device, except `save`, `losses`, `prefill_and_rank`, media and some results.
 
     Work runs in order, so a slot or page may be given to another sequence while rounds that use it are in flight.
     """
@@ -163,15 +164,19 @@ class Runner:
 
     # Passes
 
+    def encode_media(self, slot: int, start: int, count: int, media: Sequence[Media]) -> Iterator[None]:
+        """Encodes what a chunk needs, in steps. Rounds may run between them, and no chunk may."""
+        if self.resident.media and runs_of_chunk(media, start, count):
+            yield from self.resident.media.encode(chunk_of(self.resident, slot, start, count), slot, start, media)
+
     def prefill(
         self, slot: int, start: int, count: int, media: Sequence[Media] = (), interludes: Sequence[Work] = ()
     ) -> Callable[[], float]:
-        """The result waits for the chunk to end. `media` are the whole prompt's, and encoding one waits here.
+        """The result waits for the chunk to end. `media` are the whole prompt's, and any left to encode wait here.
 
         `interludes` are called between the layers of a long chunk, and may run rounds of other slots.
         """
-        is_text = not any(run.start <= start + count and start < run.start + run.tokens for run in media)
-        if is_text and (short := self._short_chunk_for(count)):
+        if not runs_of_chunk(media, start, count) and (short := self._short_chunk_for(count)):
             return self._device.timed(lambda: short.run(slot, start, count))
         return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
 

@@ -118,7 +118,7 @@ class Scheduler(Generic[S]):
         self.rounds_owed -= 1
         return self.decoding(mid_chunk)
 
-    def next_chunk(self) -> tuple[S, int, int] | None:
+    def peek_chunk(self) -> tuple[S, int, int] | None:
         """(sequence, start, tokens) to prefill now, if it is a prompt's turn. Cuts depend on that prompt alone."""
         ready = [sequence for sequence in self.running if not sequence.is_arriving]
         prefilling = [sequence for sequence in ready if sequence.unprefilled]
@@ -126,13 +126,19 @@ class Scheduler(Generic[S]):
             return None
         # Turns alternate, so that a short prompt does not wait out a long one, nor a long one starve.
         sequence = min(prefilling, key=lambda each: each.unprefilled) if self._shortest_first else prefilling[0]
-        self._shortest_first = not self._shortest_first
         start, count = sequence.prefilled, min(sequence.unprefilled, self.prefill_chunk)
         if (index := bisect.bisect_right(sequence.cuts, start)) < len(sequence.cuts):
             count = min(count, sequence.cuts[index] - start)
-        sequence.prefilled += count
-        self.rounds_owed = count // PREFILL_TOKENS_PER_ROUND
         return sequence, start, count
+
+    def next_chunk(self) -> tuple[S, int, int] | None:
+        """Takes the chunk that `peek_chunk` gives, which then counts as prefilled."""
+        if chunk := self.peek_chunk():
+            sequence, _, count = chunk
+            sequence.prefilled += count
+            self.rounds_owed = count // PREFILL_TOKENS_PER_ROUND
+            self._shortest_first = not self._shortest_first
+        return chunk
 
     def _shortfall(self, sequence: S, extra_tokens: int = 0) -> int:
         wanted = pages_for(min(sequence.length + self._lookahead + extra_tokens, sequence.limit))

@@ -33,7 +33,9 @@ def open_kind(kind):
 
 @pytest.mark.parametrize("kind", [*KINDS, "emulator_sm90"])
 @pytest.mark.parametrize("head_dim", [72, 64])
-def test_attention_within_each_picture(kind, head_dim):
+def test_attention_within_each_picture(kind, head_dim, monkeypatch):
+    monkeypatch.setattr("ninfer_qwen36.vision.attention._ROWS_A_LAUNCH", 256)  # which cuts the larger clips
+    monkeypatch.setattr("ninfer_qwen36.vision.attention._SCORES_AT_ONCE", 1 << 14)
     if (kind, head_dim) == ("emulator", 64):
         pytest.skip("it would take another compilation, for little")
     config = TowerConfig(layers=1, hidden=2 * head_dim, mlp=16, heads=2, grid_side=2, output=16)
@@ -50,7 +52,7 @@ def test_attention_within_each_picture(kind, head_dim):
             qkv, bias = qkv.astype(device.activation_dtype), rng.normal(size=(3, 2, head_dim)).astype(np.float32) / 4
             product = Projection.of(on_device(device, qkv.reshape(space.patches, -1)))
             attention.store(space, slab, Product(product, on_device(device, bias.ravel())))
-            attention.attend(space)
+            list(attention.attend(space))
 
             queries, keys, values = (qkv.astype(np.float64) + bias).transpose(2, 0, 3, 1, 4)
             places = np.indices((tokens[1], tokens[2], 2, 2)).reshape(2, 2, -1)

@@ -130,12 +130,13 @@ struct Softmax {
   }
 };
 
-// Grid (blocks of rows, HEADS). `rows` is [patches][HIDDEN]: the queries, which the results replace. A picture has
-// `size` patches, and a block's rows may lie in several pictures.
-KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const u8* values, int patches, int size) {
+// Grid (blocks of rows from `start` on, HEADS). `rows` is [patches][HIDDEN]: the queries, which the results replace. A
+// picture has `size` patches, and a block's rows may lie in several pictures.
+KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const u8* values, int patches, int size,
+                                              int start) {
   release_next();
   await_previous();
-  const int first_row = blockIdx.x * WARPS * WARP_ROWS, last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
+  const int first_row = start + blockIdx.x * WARPS * WARP_ROWS, last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
   const int first_key = first_row / size * size, end_key = (last_row / size + 1) * size;
   const int first_common = end_key - size, end_common = first_key + size;  // keys that every row sees, if any
   auto row_of = [&](int s, int h) { return first_row + warp_index() * WARP_ROWS + 16 * s + 8 * h + lane_index() / 4; };

@@ -1,6 +1,7 @@
 """Attention among the patches of each picture, turned by their rows and columns. See attention.cu."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from ninfer_qwen36.vision.workspace import Slab, Workspace
 
 _ROTARY_THETA = 1e4
 _SCORES_AT_ONCE = 1 << 22  # on the CPU
+_ROWS_A_LAUNCH = 8192  # on a GPU; a multiple of a block's rows
 
 
 class PatchAttention:
@@ -51,15 +53,21 @@ class PatchAttention:
             *(slab.rows, space.keys, space.values, space.keys.shape[1]),
         )
 
-    def attend(self, space: Workspace) -> None:
-        """Replaces the queries of all slabs with their results."""
-        device = space.device
+    def attend(self, space: Workspace) -> Iterator[None]:
+        """Replaces the queries of all slabs with their results, some rows at each step."""
+        device, size = space.device, space.height * space.width
         if not device.card:
-            device.compute(self._attend, space)
+            step = max(1, _SCORES_AT_ONCE // (size * self._heads))
+            for first in range(0, space.patches, size):
+                for start in range(0, size, step):
+                    device.compute(self._attend, space, slice(first, first + size), slice(start, start + step))
+                    yield
             return
-        grid = -(-space.patches // self._block_rows), self._heads
-        arguments = space.rows, space.keys, space.values, space.patches, space.height * space.width
-        device.launch(self._program, "attend", grid, 32 * self._warps, *arguments, shared=self._shared_bytes)
+        for start in range(0, space.patches, _ROWS_A_LAUNCH):
+            grid = -(-min(_ROWS_A_LAUNCH, space.patches - start) // self._block_rows), self._heads
+            arguments = space.rows, space.keys, space.values, space.patches, size, start
+            device.launch(self._program, "attend", grid, 32 * self._warps, *arguments, shared=self._shared_bytes)
+            yield
 
     def _store(self, space: Workspace, slab: Slab, qkv: Product) -> None:
         queries, keys, values = qkv.values().reshape(-1, 3, self._heads, self._head_dim).transpose(1, 2, 0, 3)
@@ -75,15 +83,10 @@ class PatchAttention:
         slab.rows.array[:] = turn(queries).transpose(1, 0, 2).reshape(slab.rows.shape)
         space.keys.array[:, patches], space.values.array[:, patches] = turn(keys), values
 
-    def _attend(self, space: Workspace) -> None:
-        rows, size = space.rows.array.reshape(space.patches, self._heads, -1), space.height * space.width
-        step = max(1, _SCORES_AT_ONCE // (size * self._heads))
-        for first in range(0, space.patches, size):
-            picture = slice(first, first + size)
-            keys, values = space.keys.array[:, picture], space.values.array[:, picture]
-            for start in range(0, size, step):
-                queries = rows[picture][start : start + step].transpose(1, 0, 2)
-                weights = queries / math.sqrt(self._head_dim) @ keys.transpose(0, 2, 1)
-                weights -= weights.max(axis=2, keepdims=True)
-                np.exp(weights, out=weights)
-                queries[:] = weights @ values / weights.sum(axis=2, keepdims=True)
+    def _attend(self, space: Workspace, picture: slice, rows: slice) -> None:
+        keys, values = space.keys.array[:, picture], space.values.array[:, picture]
+        queries = space.rows.array.reshape(space.patches, self._heads, -1)[picture][rows].transpose(1, 0, 2)
+        weights = queries / math.sqrt(self._head_dim) @ keys.transpose(0, 2, 1)
+        weights -= weights.max(axis=2, keepdims=True)
+        np.exp(weights, out=weights)
+        queries[:] = weights @ values / weights.sum(axis=2, keepdims=True)

@@ -55,17 +55,21 @@ class Tower:
         ops, attention = self._ops, self._attention
         space = Workspace(batch, self.config, pixels.shape[:3], TOKEN_PATCHES * self._max_tokens)
         norms = [*(block.attention_norm for block in self._blocks), self._norm]
-        patches = pixels.reshape(space.patches, -1)
+        patches, nothing_yet = pixels.reshape(space.patches, -1), space.rows.view((0, self.config.output))
         for slab in space.slabs:
             self._embed(space, slab, patches[slab.first : slab.first + slab.batch.tokens], norms[0])
+            yield nothing_yet
         for block, next_norm in zip(self._blocks, norms[1:], strict=True):
             for slab in space.slabs:
                 attention.store(space, slab, block.qkv(slab.batch, slab.rows))
-            attention.attend(space)
+                yield nothing_yet
+            for _ in attention.attend(space):
+                yield nothing_yet
             for slab in space.slabs:
                 ops.add_and_norm(slab, block.output(slab.batch, slab.rows), block.mlp_norm)
                 wide = ops.gelu(slab.batch, block.up(slab.batch, slab.rows), approximate=True)
                 ops.add_and_norm(slab, block.down(slab.batch, wide, into_spare=True), next_norm)
+                yield nothing_yet
         for slab in space.slabs:
             yield self._merge(slab)
 
