@@ -11,6 +11,8 @@ from support import checkpoints, seeing
 from support.devices import KINDS, open_test_device, require
 from support.exhaustive import is_exhaustive
 
+from ninfer.engine.width_policy import WidthPolicy
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases of tests/support/exhaustive.py")
@@ -99,3 +101,14 @@ def device(kind):
     device = open_test_device(kind)
     yield device
     device.close()
+
+
+@pytest.fixture
+def steady_round_times(monkeypatch):
+    """The width policy is told a GPU's times in place of this machine's, so that its choices are the same each run."""
+    learn = WidthPolicy.learn
+
+    def with_steady_time(policy, choice, reports, device_seconds):
+        learn(policy, choice, reports, 0.006 + 0.0003 * len(reports) * choice.width)
+
+    monkeypatch.setattr(WidthPolicy, "learn", with_steady_time)

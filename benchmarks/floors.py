@@ -23,7 +23,7 @@ def round_seconds(runner, sequences, drafts, context, rates):
     end = used.index(resident.model.head) + 1
     passes = (used[:end], tokens), (used[end:], sequences)
     nbytes = sum(_bytes_read(resident, matrix, count) for some, count in passes for matrix in some)
-    nbytes += sequences * (context * memory.page_bytes / PAGE_TOKENS + sum(state[0].nbytes for state in memory.cached))
+    nbytes += sequences * (context * memory.page_bytes / PAGE_TOKENS + sum(each.stored_bytes for each in memory.cached))
     operations = sum(count * _operations(resident, matrix) for some, count in passes for matrix in some)
     return max(nbytes / rates["read_bytes_per_second"], operations / rates["matmul_flops_per_second"])
 

@@ -15,16 +15,16 @@ from ninfer.bench.figures import spread
 from ninfer.bench.session import Json, Needs, Session, await_tokens, finish
 from ninfer.engine.messages import Job, Statistics
 from ninfer.engine.scheduler import PREFILL_TOKENS_PER_ROUND
-from ninfer.ops.rounds import MAX_WIDTH
+from ninfer.ops.rounds import BASE_WIDTH, MAX_WIDTH
 
 _LONGEST_WARM_UP = 8192  # tokens; a longer prompt warms the card up by itself
 _COPIED_TOKENS = 80  # at a prompt's end, for copy drafts to match
 _LISTENER_PROMPT = 64
 
 
-def _head_start(prompt_tokens: int) -> int:
+def _head_start(prompt_tokens: int, width: int = BASE_WIDTH) -> int:
     """The most tokens that a request can decode while a neighbour's prompt is read."""
-    return MAX_WIDTH * (prompt_tokens // PREFILL_TOKENS_PER_ROUND + 8)
+    return width * (prompt_tokens // PREFILL_TOKENS_PER_ROUND + 8)
 
 
 @attrs.frozen(kw_only=True)
@@ -42,7 +42,8 @@ class Decode:
     def needs(self) -> Needs:
         least = self.context + self.tokens
         # Neighbours decode while the later ones prefill, and may have more luck with their drafts.
-        most = least + (self.concurrency - 1) * _head_start(self.context) + self.tokens
+        width = MAX_WIDTH if self.forced_copies else BASE_WIDTH
+        most = least + (self.concurrency - 1) * _head_start(self.context, width) + self.tokens
         return Needs(least, [least, *[most] * (self.concurrency - 1)])
 
     def run(self, session: Session, repeats: int) -> Json:

@@ -19,6 +19,7 @@ from ninfer.engine.scheduler import pages_for
 from ninfer.engine.specimen import Specimen
 from ninfer.hookspecs import hookimpl
 from ninfer.ops.narrow_formats import NarrowFormat
+from ninfer.ops.rounds import BASE_WIDTH
 from ninfer.options import Options
 from ninfer.plan import resolve
 from ninfer.registry import Registry
@@ -138,7 +139,7 @@ def _rounds(runner: Runner, texts: list[list[int]]) -> tuple[np.ndarray, np.ndar
 
     Returns the logits, the drafts, the sequences' length and the last round's width.
     """
-    most_drafts = max(runner.resident.drafters.values(), default=0)
+    most_drafts = min(max(runner.resident.drafters.values(), default=0), BASE_WIDTH - 1)  # on any card
     length, logits, drafts = _PROMPT, [], []
     for index in range(_ROUNDS):
         shape = runner.round_for([index % 2 * most_drafts] * _SLOTS)

@@ -81,18 +81,22 @@ class Drafter(ABC):
     def draft(self, consumed: Batch, features: Features) -> None:
         """Takes in the tokens that a round consumed, and offers drafts to follow each slot's new anchor.
 
-        The drafter of --spec goes first, and a later one may replace its drafts.
+        The drafter of --spec goes first, and a later one may replace its drafts. One whose drafts take time should
+        make only `consumed.wanted_drafts`, and if that is 0, do no more than keep its state valid.
         """
 
 
 class Proposer(Protocol):
-    """A kind of drafter."""
+    """A kind of drafter.
+
+    It may also have `most_drafts(options)`: up to 63 drafts, which rounds may grow to unless --draft-tokens is given.
+    """
 
     @property
     def name(self) -> str: ...
 
     def drafts(self, options: Options) -> int:
-        """How many tokens it is to draft in a round, at most 15. 0 leaves it out, and nothing of it is loaded."""
+        """How many tokens it is to draft in a round, at most 63. 0 leaves it out, and nothing of it is loaded."""
 
     def offered_by(self, weights: Weights) -> bool:
         """Whether the model's checkpoint has its weights, so that start-up can suggest it."""

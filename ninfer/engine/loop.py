@@ -11,6 +11,7 @@ from ninfer.engine.passes import Round
 from ninfer.engine.request import Request, Thaw
 from ninfer.engine.runner import RoundResult, Runner
 from ninfer.engine.scheduler import Scheduler
+from ninfer.engine.width_policy import Choice, WidthPolicy
 from ninfer.errors import DeviceError, GenerationError, NinferError, QueueTimeoutError
 from ninfer.options import Options
 
@@ -31,8 +32,9 @@ class Loop:
         self._found_no_room: Request | None = None  # and need not try again until some request stops running
         self._all_held_up = False  # the last step found only requests that wait for the disk
         self._runner = runner
+        self._policy = WidthPolicy(runner.widths)
         self._timeout_seconds = options.pending_timeout_ms / 1000
-        self._round_in_flight: tuple[list[Request], Callable[[], RoundResult]] | None = None
+        self._round_in_flight: tuple[list[Request], Choice, Callable[[], RoundResult]] | None = None
         self._chunk_in_flight: tuple[Request, int, Callable[[], float]] | None = None
         self._encoding: tuple[Request, Iterator[None]] | None = None  # its steps have the prefill's scratch buffers
 
@@ -130,14 +132,15 @@ class Loop:
         if not requests:
             self._read_round()
             return
-        shape = self._runner.round_for([len(request.drafts) for request in requests])
+        choice = self._policy.choose(requests)
+        shape = self._runner.round_of(len(requests), choice.width)
         started = self._runner.start_round(shape, [request.slot for request in requests])
         self._read_round()  # which tells the drafts that this round is verifying
         for index, request in enumerate(requests):
             if not request.ended and request.job.constraint:
                 self._guarded(request, self._mask, shape, index)
         ranked = any(request.job.top_logprobs is not None for request in requests)
-        self._round_in_flight = requests, self._runner.end_round(shape, started, ranked)
+        self._round_in_flight = requests, choice, self._runner.end_round(shape, started, ranked)
 
     def _mask(self, request: Request, shape: Round, index: int) -> None:
         assert request.job.constraint
@@ -146,8 +149,9 @@ class Loop:
     def _read_round(self) -> None:
         if not self._round_in_flight:
             return
-        (requests, collect), self._round_in_flight = self._round_in_flight, None
+        (requests, choice, collect), self._round_in_flight = self._round_in_flight, None
         result = collect()
+        self._policy.learn(choice, result.reports, result.device_seconds)
         self.rounds += any(result.reports[index]["emitted"] for index, each in enumerate(requests) if not each.ended)
         for index, request in enumerate(requests):
             if not request.ended and result.reports[index]["verified"]:

@@ -12,6 +12,7 @@ from ninfer.engine.weights import NamedTensor, Weights
 from ninfer.ops.batch import Batch
 from ninfer.ops.matrix import Matrix
 from ninfer.ops.residual import Columns
+from ninfer.ops.rounds import BASE_WIDTH
 
 
 @attrs.frozen
@@ -19,6 +20,7 @@ class ModelInfo:
     name: str  # such as "qwen3.8-27b"
     max_context: int
     layers: int
+    max_width: int = BASE_WIDTH  # up to 64, if its ops serve such rounds; only then do rounds grow by themselves
 
 
 class Model(Protocol):

@@ -130,11 +130,11 @@ class Round:
     logits: Projection
     rankings: Tensor
 
-    def __init__(self, resident: Resident, members: Tensor, width: int) -> None:
-        """`members` is int32 [sequences]: the slots of the round, and -1 for padding."""
+    def __init__(self, resident: Resident, members: Tensor, width: int, drafts: int) -> None:
+        """`members` is int32 [sequences]: the round's slots, and -1 for padding. It asks each drafter for `drafts`."""
         device = resident.device
         self._resident = resident
-        self._members = members
+        self._members, self._drafts = members, drafts
         # With several slots, a round may run in the middle of another slot's chunk.
         self._own_scratch = functools.partial(device.separate_scratch, "round " if resident.memory.slots > 1 else "")
         with self._own_scratch():
@@ -172,6 +172,6 @@ class Round:
             scores = score(self.batch, self.logits, self._resident.token_limit, masks=masks)
             accept(self.batch, scores.sample(), self.reports)
             self.rankings = scores.rank()
-            for drafter in self._resident.drafters:
-                drafter.draft(self.batch, self._features)
+            for drafter, most in self._resident.drafters.items():
+                drafter.draft(attrs.evolve(self.batch, wanted_drafts=min(self._drafts, most)), self._features)
             end_round(self.batch, self.reports)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
+from ninfer.engine.acceptance import Acceptance
 from ninfer.engine.cache.context import CachedSequence
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.messages import Finished, Job, Logprob, Started, Statistics, Supervisor, Tokens, Update
@@ -32,6 +33,7 @@ class Request(CachedSequence):
     ended: bool = False
     saved: SavedSequence | None = None  # while it is paused
     drafts: list[int] = attrs.field(factory=list)  # that wait after the anchor, as of the last report
+    acceptance: Acceptance = attrs.field(factory=Acceptance)
 
     _supervisor: Supervisor | None = None  # until its work is over
     _budget_is_open: bool = True  # it has not been reached, and the thinking goes on

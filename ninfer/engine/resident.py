@@ -18,6 +18,7 @@ from ninfer.engine.preset import Preset
 from ninfer.engine.weights import Weights
 from ninfer.errors import OptionError
 from ninfer.ops.kv_codec import KvCodec
+from ninfer.ops.rounds import BASE_WIDTH
 from ninfer.ops.slots import STATE, RotaryShifts, SlotTable
 from ninfer.ops.weight_format import WeightFormat, WeightScheme
 from ninfer.options import Options
@@ -29,6 +30,7 @@ class Resident:
     model: Model
     layers: int
     drafters: Mapping[Drafter, int]  # each with the most drafts it offers
+    usual_drafts: int  # in a round that the drafter of --spec neither cuts short nor extends; 0 if it only copies
     weights: Weights
     audit: Audit
     memory: SequenceMemory
@@ -57,7 +59,17 @@ class Blueprint:
     find_codec: Callable[[str], KvCodec]
     open_checkpoint: Callable[[str], Checkpoint]
     native: bool = False  # the device is the CPU, with kernels in C
+    grown_width: int = 0  # how wide the memory lets rounds grow, beyond the proposers' own numbers of drafts
     scoring: bool = False  # texts are to be scored, for their perplexity
+
+    @property
+    def most_drafts(self) -> list[int]:
+        """Of each proposer."""
+        return [
+            max(drafts, min(proposer.most_drafts(self.options), self.grown_width - 1))
+            if hasattr(proposer, "most_drafts") else drafts
+            for proposer, drafts in self.proposers
+        ]  # fmt: skip
 
     def build(self, device: Device, vocabulary: Vocabulary | None) -> Resident:
         """Allocates and binds everything, and reads no weights."""
@@ -75,9 +87,12 @@ class Blueprint:
             narrowing=Narrowing.choose(options, device),
             random=random,
         )
-        max_width = 1 + max((drafts for _, drafts in self.proposers), default=0)
-        codec = self.find_codec(options.kv_dtype)
-        memory = SequenceMemory(device, options.max_concurrency, self.pages, self.max_context, max_width, codec)
+        max_width = 1 + max(self.most_drafts, default=0)
+        if max_width > self.info.max_width:
+            raise OptionError(f"{self.info.name} verifies at most {self.info.max_width - 1} drafts; ask for no more")
+        stored_width = min(1 + max((drafts for _, drafts in self.proposers), default=0), BASE_WIDTH)
+        sizes = options.max_concurrency, self.pages, self.max_context, max_width
+        memory = SequenceMemory(device, *sizes, self.find_codec(options.kv_dtype), stored_width)
         model = self.architecture.build(weights, memory)
         if weights.narrowing:
             weights.narrowing.require_use()
@@ -85,7 +100,7 @@ class Blueprint:
             self._refuse_separate_embedding()
         shares = {**weights.matrices, model.embedding: 0.0, model.head: 1.0}  # a tied head is read whole
         drafters = {}
-        for proposer, drafts in self.proposers:
+        for (proposer, _), drafts in zip(self.proposers, self.most_drafts, strict=True):
             context = DraftContext(
                 options=options,
                 drafts=drafts,
@@ -98,6 +113,7 @@ class Blueprint:
                 find_codec=self.find_codec,
             )
             drafters[proposer.build(context)] = drafts
+        usual = [drafts for each, (_, drafts) in zip(drafters, self.proposers, strict=True) if each.every_round]
         rows = model.stored_head.stored.shape[0]
         table = SlotTable.allocate(device, memory.slots, self.max_context, rows)
         memory.fixed += [table.slots, table.history, table.counts, table.biases]
@@ -111,6 +127,7 @@ class Blueprint:
             model=model,
             layers=self.info.layers,
             drafters=drafters,
+            usual_drafts=max(usual, default=0),
             weights=weights,
             audit=audit,
             memory=memory,

@@ -14,7 +14,7 @@ from ninfer.engine.media import runs_of_chunk
 from ninfer.engine.messages import Constraint, Job, Media
 from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media
 from ninfer.engine.resident import Resident
-from ninfer.engine.widths import best_width, widths_for
+from ninfer.engine.widths import Widths
 from ninfer.errors import CheckpointError
 from ninfer.ops.batch import SHORT_PREFILL, SHORT_WIDTHS, Batch
 from ninfer.ops.copies import copy_pieces
@@ -54,11 +54,11 @@ class Runner:
         self._fold: Work = self._run_folds
         # Batches are padded to few sizes and widths, since each pair of them is a graph.
         self._sizes = sorted({min(2**power, slots) for power in range(6)})
-        self._widths = widths_for(resident.drafters)
+        self.widths = Widths.of(resident.drafters, resident.usual_drafts, options.draft_tokens)
         self._rounds = {
-            (size, width): Round(resident, self._members[:size], width)
+            (size, width): Round(resident, self._members[:size], width, self.widths.drafts_after(width))
             for size in self._sizes
-            for width in self._widths
+            for width in self.widths.for_batch(size)
         }
         self._short_chunks = [ShortChunk(resident, width) for width in SHORT_WIDTHS if self._device.card]
 
@@ -213,10 +213,13 @@ class Runner:
             prefill(self.resident, 0, start, end - start, scored=max(0, end - max(start, first - 1)))
         return self._device.download(self.resident.losses[first - 1 : inputs])
 
+    def round_of(self, sequences: int, width: int) -> Round:
+        """`width` is one of `widths.for_batch(sequences)`."""
+        return self._rounds[next(size for size in self._sizes if size >= sequences), width]
+
     def round_for(self, drafts: Sequence[int]) -> Round:
-        """The round for sequences that each had this many drafts waiting when last heard from."""
-        size = next(size for size in self._sizes if size >= len(drafts))
-        return self._rounds[size, best_width(self._widths, size, drafts)]
+        """For tools that leave the width policy out: a round that holds these drafts, and makes the usual number."""
+        return self.round_of(len(drafts), self.widths.holding(len(drafts), max(*drafts, self.widths.usual_drafts)))
 
     def start_round(self, shape: Round, slots: Sequence[int]) -> Callable[[], float]:
         """Queues a round's first half. Pass the result to `end_round`."""

@@ -1,26 +1,55 @@
-"""How wide a round is. The choice changes the speed and never the tokens."""
+"""The widths that rounds can have. They are few, since each is a graph for every batch size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+
+import attrs
 
 from ninfer.engine.drafter import Drafter
 
-_MIDDLE_WIDTH = 4  # which a batch of eight can still afford
-_ACCEPTANCE = 0.9  # of a draft, given that those before it were kept; copies are that good
+_DRAFT_WIDTHS, _COPY_WIDTHS = (1, 2, 4, 6, 8), (1, 4, 16, 32)
+# From so many tokens on, a round is bound by arithmetic: a wider one costs what it gains, and takes more workspace.
+_MOST_TOKENS = 128
+_ALWAYS_BUILT = 4
 
 
-def widths_for(drafters: Mapping[Drafter, int]) -> list[int]:
-    """At most three, since each is a graph for every batch size. `drafters` gives the most drafts of each."""
-    narrowest = 1 + max((drafts for drafter, drafts in drafters.items() if drafter.every_round), default=0)
-    widest = 1 + max(drafters.values(), default=0)
-    return sorted({narrowest, min(max(narrowest, _MIDDLE_WIDTH), widest), widest})
+def padded(sequences: int) -> int:
+    """Batches come in powers of two."""
+    return 1 << (sequences - 1).bit_length()
 
 
-def best_width(widths: Sequence[int], size: int, drafts: Sequence[int]) -> int:
-    """The width that promises most tokens a second, for a batch of `size` whose sequences have these drafts."""
+@attrs.frozen(kw_only=True)
+class Widths:
+    """Drafts are those of a drafter that runs every round, and copies those of one that only sometimes has any."""
 
-    def rate(width: int) -> float:
-        tokens = sum(1 - _ACCEPTANCE ** min(width, 1 + count) for count in drafts)
-        # Roughly what a round costs against a plain one: reading the weights hides the first few tokens.
-        return tokens / max(1 + size * width / 64, size * width / 22)
+    rising: tuple[int, ...]
+    usual_drafts: int
+    most_drafts: int
+    most_copies: int
+    exact: bool  # --draft-tokens was given
 
-    return max(widths, key=rate)
+    @classmethod
+    def of(cls, drafters: Mapping[Drafter, int], usual_drafts: int, draft_tokens: int | None) -> "Widths":
+        """`drafters` gives the most that each offers."""
+        drafts, copies = (
+            max((most for each, most in drafters.items() if each.every_round == kind), default=0)
+            for kind in (True, False)
+        )
+        widths = {1 + usual_drafts, 1 + drafts, 1 + copies}
+        widths |= {each for each in _DRAFT_WIDTHS if each <= drafts} | {each for each in _COPY_WIDTHS if each <= copies}
+        rising = tuple(sorted(each for each in widths if not draft_tokens or each > drafts))
+        return cls(
+            rising=rising, usual_drafts=usual_drafts, most_drafts=drafts, most_copies=copies, exact=bool(draft_tokens)
+        )
+
+    def for_batch(self, sequences: int) -> list[int]:
+        widest = max(_MOST_TOKENS // padded(sequences), _ALWAYS_BUILT, self.rising[0])
+        return [width for width in self.rising if width <= widest]
+
+    def holding(self, sequences: int, drafts: int) -> int:
+        """The narrowest that has room for so many drafts, or else the widest."""
+        *narrower, widest = self.for_batch(sequences)
+        return next((width for width in narrower if width > drafts), widest)
+
+    def drafts_after(self, width: int) -> int:
+        """How many a round drafts: enough for another of its width, unless that was only so wide for copies."""
+        return width - 1 if width <= 1 + self.most_drafts else self.usual_drafts

@@ -11,7 +11,8 @@ struct Slot {
   u64 seed;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, forced_acceptance;
   int top_k, biased, masked, top_logprobs;
-  int stop_tokens[MAX_STOP_TOKENS], padding;
+  int stop_tokens[MAX_STOP_TOKENS];
+  float confidence;
 };
 
 // One sequence's part of a batch: `count` live tokens at positions from `start`. The rest of its row is padding,

@@ -48,6 +48,7 @@ class Batch:
     end: int | None = None  # the position after its last token, if the host knows it
     inlay: Inlay | None = None
     before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
+    wanted_drafts: int = 0  # in `Drafter.draft`: how many the next round is likely to verify
 
     @property
     def sequences(self) -> int:

@@ -2,6 +2,7 @@
 
 struct Report {  // REPORT in rounds.py
   int verified, emitted, frozen, failed, drafted;
+  float confidence;
   int tokens[MAX_WIDTH], drafts[MAX_WIDTH];
 };
 
@@ -14,15 +15,16 @@ KERNEL(32) begin_round(const int* members, const Slot* slots, int width, Span* s
   spans[blockIdx.x] = {max(member, 0), slot.length, member >= 0 && !slot.frozen ? count : 0, slot.pending};
 }
 
-// Lane i decides the token after the span's i-th, as if all before it were kept; the first lane to stop ends it.
-KERNEL(32) accept(const int* sampled, Span* spans, int width, Slot* slots, int* history, int max_context, int* counts,
-                  int vocabulary_rows, Report* reports) {
+// Thread i decides the token after the span's i-th, as if all before it were kept; the first to stop ends it.
+KERNEL(MAX_WIDTH) accept(const int* sampled, Span* spans, int width, Slot* slots, int* history, int max_context,
+                         int* counts, int vocabulary_rows, Report* reports) {
   release_next();
   await_previous();
   const Span span = spans[blockIdx.x];
   Report& report = reports[blockIdx.x];
   if (span.count == 0) {
     report.verified = report.emitted = report.frozen = report.failed = report.drafted = 0;
+    report.confidence = 0.f;
     return;
   }
   Slot& slot = slots[span.slot];
@@ -40,7 +42,7 @@ KERNEL(32) accept(const int* sampled, Span* spans, int width, Slot* slots, int* 
     freezes = failed || position + 1 >= slot.limit;
     UNROLL for (int i = 0; i < MAX_STOP_TOKENS; i++) freezes |= !decided && token == slot.stop_tokens[i];
   }
-  const int last = -warp_max(freezes || !agreed ? -index : -32);
+  const int last = MAX_WIDTH - block_max(freezes || !agreed ? MAX_WIDTH - index : 0);
   if (index > last) return;
   if (!failed) {
     history[position] = report.tokens[index] = token;
@@ -52,17 +54,19 @@ KERNEL(32) accept(const int* sampled, Span* spans, int width, Slot* slots, int* 
   slot.length = span.start + emitted;
   slot.known = slot.filled = max(slot.known, slot.length + 1);
   slot.frozen = report.frozen = freezes;
+  slot.confidence = report.confidence = 0.f;
   report.verified = span.count, report.failed = failed, report.drafted = 0;
 }
 
-KERNEL(32) end_round(const Span* spans, const Slot* slots, const int* history, int max_context, Report* reports) {
+KERNEL(MAX_WIDTH) end_round(const Span* spans, const Slot* slots, const int* history, int max_context, Report* reports) {
   await_previous();
   const Span span = spans[blockIdx.x];
   if (span.count == 0) return;
   const Slot& slot = slots[span.slot];
   const int first = slot.length + 1, drafted = min(slot.filled - first, MAX_WIDTH - 1);
-  if (lane_index() == 0) reports[blockIdx.x].drafted = drafted;
-  if (lane_index() < drafted) reports[blockIdx.x].drafts[lane_index()] = history[span.slot * max_context + first + lane_index()];
+  Report& report = reports[blockIdx.x];
+  if (threadIdx.x == 0) report.drafted = drafted, report.confidence = slot.confidence;
+  if (static_cast<int>(threadIdx.x) < drafted) report.drafts[threadIdx.x] = history[span.slot * max_context + first + threadIdx.x];
 }
 
 KERNEL(32) draft_spans(const Span* consumed, const Slot* slots, int offset, int width, Span* ahead) {

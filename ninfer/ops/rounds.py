@@ -11,7 +11,8 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.noise import keyed_uniform
 from ninfer.ops.slots import SPAN
 
-MAX_WIDTH = 16  # the anchor and 15 drafts
+MAX_WIDTH = 64  # the anchor and 63 drafts
+BASE_WIDTH = 16  # that every model serves. A round is wider only after one that kept all its drafts
 
 # What the host learns of one sequence from one round.
 REPORT = np.dtype(
@@ -21,6 +22,7 @@ REPORT = np.dtype(
         ("frozen", "i4"),
         ("failed", "i4"),  # the logits were not finite, or nothing was allowed
         ("drafted", "i4"),  # tokens that wait after the new anchor, which are the first of `drafts`
+        ("confidence", "f4"),  # the slot's, in those drafts
         ("tokens", "i4", MAX_WIDTH),
         ("drafts", "i4", MAX_WIDTH),
     ]
@@ -51,7 +53,7 @@ def accept(batch: Batch, sampled: Tensor, reports: Tensor) -> None:
     if device.card:
         history = table.history, table.max_context, table.counts, table.counts.shape[1]
         arguments = sampled, batch.spans, batch.width, table.slots, *history, reports
-        device.launch(_program(), "accept", (batch.sequences,), 32, *arguments)
+        device.launch(_program(), "accept", (batch.sequences,), MAX_WIDTH, *arguments)
         device.barrier()
     else:
         device.compute(_accept, batch, sampled, reports)
@@ -62,7 +64,7 @@ def end_round(batch: Batch, reports: Tensor) -> None:
     device, table = batch.device, batch.table
     if device.card:
         arguments = batch.spans, table.slots, table.history, table.max_context, reports
-        device.launch(_program(), "end_round", (batch.sequences,), 32, *arguments)
+        device.launch(_program(), "end_round", (batch.sequences,), MAX_WIDTH, *arguments)
     else:
         device.compute(_end_round, batch, reports)
 
@@ -141,6 +143,7 @@ def _accept(batch: Batch, sampled: Tensor, reports: Tensor) -> None:
         slot["pending"] = batch.spans.array[span.sequence]["count"] = report["emitted"]
         slot["length"] += report["emitted"]
         slot["known"] = slot["filled"] = max(slot["known"], slot["length"] + 1)
+        slot["confidence"] = 0
         report["verified"], report["frozen"] = span.size, slot["frozen"]
 
 
@@ -149,6 +152,7 @@ def _end_round(batch: Batch, reports: Tensor) -> None:
         slot, report = batch.table.slots.array[span.slot], reports.array[span.sequence]
         drafts = batch.table.history.array[span.slot, slot["length"] + 1 : slot["filled"]][: MAX_WIDTH - 1]
         report["drafted"], report["drafts"][: len(drafts)] = len(drafts), drafts
+        report["confidence"] = slot["confidence"]
 
 
 def _draft_spans(consumed: Batch, offset: int, ahead: Batch) -> None:

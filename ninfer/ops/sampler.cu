@@ -77,6 +77,14 @@ struct Candidates {
     return block_max(key);
   }
 
+  // The sum of exp(score - top) over the row.
+  DEV float mass(float top) const {
+    float sum = 0.f;
+    for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS)
+      sum += summaries[chunk].mass * fast_exp(score_of(summaries[chunk].best) - top);
+    return block_sum(sum);
+  }
+
   // Narrows them to the `top_k` best, or all if that is 0, and to the allowed ones that score at least `lowest`.
   DEV void narrow(int top_k, float lowest) {
     __shared__ u64 listed[LISTED];
@@ -177,11 +185,8 @@ KERNEL(THREADS) rank(const float* scores, const Summary* summaries, const int* i
 
   Candidates candidates = candidates_of_row(scores, summaries);
   const float top = score_of(candidates.best());
-  float mass = 0.f;
-  for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS)
-    mass += candidates.summaries[chunk].mass * fast_exp(score_of(candidates.summaries[chunk].best) - top);
   if (threadIdx.x == 0) kept_count = 0;
-  const float log_mass = logf(block_sum(mass));
+  const float log_mass = logf(candidates.mass(top));
   if (wanted) {
     candidates.narrow(wanted, -infinity());
     candidates.each([&](u64 key) { kept[atomicAdd(&kept_count, 1)] = key; });
@@ -202,4 +207,15 @@ KERNEL(THREADS) rank(const float* scores, const Summary* summaries, const int* i
     const int token = history[span.slot * max_context + span.start + blockIdx.x % width + shift];
     ranking.logprob = candidates.scores[token] - top - log_mass;
   }
+}
+
+// One block for each sequence.
+KERNEL(THREADS) note_confidence(const Summary* summaries, const Span* spans, int width, int index, Slot* slots) {
+  release_next();
+  await_previous();
+  const Span span = spans[blockIdx.x];
+  if (index >= span.count) return;
+  const Candidates candidates = {nullptr, summaries + (blockIdx.x * width + index) * CHUNKS};
+  const float top = score_of(candidates.best()), mass = candidates.mass(top);
+  if (threadIdx.x == 0 && fabsf(top) < infinity()) slots[span.slot].confidence = 1.f / mass;
 }

@@ -55,6 +55,20 @@ class Scores:
             batch.device.compute(self._rank, count, out)
         return out
 
+    def note_confidence(self, index: int = 0) -> None:
+        """For drafters: the probability of the likeliest token in each sequence's row `index` is its confidence."""
+        batch = self.batch
+        if batch.device.card:
+            arguments = self.summaries, batch.spans, batch.width, index, batch.table.slots
+            batch.device.launch(self._program(), "note_confidence", (batch.sequences,), _THREADS, *arguments)
+        else:
+            batch.device.compute(self._note_confidence, index)
+
+    def _note_confidence(self, index: int) -> None:
+        for span in self.batch.live_spans():
+            if index < span.size and np.isfinite(top := (scores := self.values.array[span.rows][index]).max()):
+                self.batch.table.slots.array[span.slot]["confidence"] = 1 / np.exp(scores - top).sum()
+
     def _program(self) -> Program:
         chunks = self.values.shape[1] // _CHUNK
         return program(HERE / "sampler.cu", CHUNKS=chunks, THREADS=_THREADS)

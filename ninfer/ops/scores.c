@@ -5,7 +5,8 @@ typedef struct {
   int32_t known, filled, limit, frozen, length, pending;
   uint64_t seed;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty, forced_acceptance;
-  int32_t top_k, biased, masked, top_logprobs, stop_tokens[MAX_STOP_TOKENS], padding;
+  int32_t top_k, biased, masked, top_logprobs, stop_tokens[MAX_STOP_TOKENS];
+  float confidence;
 } Slot;
 _Static_assert(sizeof(Slot) == SLOT_BYTES, "Slot has drifted from SLOT");
 

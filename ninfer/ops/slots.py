@@ -33,7 +33,7 @@ SLOT = np.dtype(
         ("masked", "i4"),  # the slot's rows of the round's token masks apply
         ("top_logprobs", "i4"),  # negative: no log-probabilities are wanted
         ("stop_tokens", "i4", MAX_STOP_TOKENS),  # padded with -1
-        ("padding", "i4"),  # to a multiple of 8 bytes, as in C
+        ("confidence", "f4"),  # 0 to 1: how sure the drafter is of the drafts that wait; 0 if it does not say
     ]
 )
 

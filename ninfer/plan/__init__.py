@@ -16,7 +16,7 @@ from ninfer.plan.choice import choose
 from ninfer.plan.footprint import DRIVER, rehearse
 from ninfer.plan.levers import Lever, Survey, alternatives
 from ninfer.plan.residency import UNUSED_DRAFTER, DoesNotFitError, ResidencyPlan, gpu_index
-from ninfer.plan.sizing import fit_memory
+from ninfer.plan.sizing import fit_memory, grown_width
 from ninfer.registry import Registry
 
 __all__ = ["DRIVER", "DoesNotFitError", "Lever", "ResidencyPlan", "Survey", "find_card", "gpu_index", "resolve"]
@@ -50,7 +50,11 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
     options = attrs.evolve(options, prefill_chunk=min(chunk, _NATIVE_PREFILL_CHUNK) if compiler else chunk)
     if compiler:
         options = attrs.evolve(options, threads=options.threads or physical_cores())
-    asked = rehearse(attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring), card)
+    blueprint = attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring)
+    grown = attrs.evolve(blueprint, grown_width=grown_width(blueprint, card))
+    asked = rehearse(grown, card)
+    if asked.total_bytes > memory_bytes and grown.most_drafts != blueprint.most_drafts:
+        asked = rehearse(blueprint, card)  # wider rounds must not cost the context that was asked for
     footprint = fit_memory(asked, memory_bytes, free_bytes)
     blueprint, weights = footprint.blueprint, footprint.resident.weights
     lowered = isinstance(options.max_context, int) and blueprint.max_context < options.max_context
@@ -67,7 +71,8 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
     if not card:
         plugins["kernels"] = f"{compiler.target}, --threads {options.threads}" if compiler else "NumPy"
     if blueprint.proposers:
-        plugins["drafters"] = ", ".join(f"{each.name} ({drafts} drafts)" for each, drafts in blueprint.proposers)
+        drafts = zip(blueprint.proposers, blueprint.most_drafts, strict=True)
+        plugins["drafters"] = ", ".join(f"{each.name} ({most} drafts)" for (each, _), most in drafts)
     elif offered := [each.name for each in registry.proposers if each.offered_by(weights)]:
         plugins[UNUSED_DRAFTER] = offered[0]
     taken = footprint.device.host_bytes if card else footprint.total_bytes

@@ -4,6 +4,8 @@ import math
 
 import attrs
 
+from ninfer.devices.card import Card
+from ninfer.engine.resident import Blueprint
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import OptionError
 from ninfer.plan.choice import wants_most_context
@@ -11,6 +13,21 @@ from ninfer.plan.footprint import Footprint, rehearse
 
 _MIB = 1 << 20
 _LEAST_AUTO_CONTEXT = 2048  # for which "auto" goes into the headroom
+# Each token of a round's width takes state in every slot: 6.5 MiB for Qwen3.8-27B, for which this is 2% of the memory.
+_BYTES_PER_GROWN_TOKEN = 320 << 20
+_NOMINAL_HOST_BYTES = 24 << 30
+
+
+def grown_width(blueprint: Blueprint, card: Card | None) -> int:
+    """How wide rounds may grow where no flag says: a power of two."""
+    options = blueprint.options
+    if options.draft_tokens or options.kv_cache_mib:  # that budget is for states too, and the KV pool has the rest
+        return 0
+    usual = 1 + max((drafts for _, drafts in blueprint.proposers), default=0)
+    installed = card.installed_bytes if card else _NOMINAL_HOST_BYTES
+    allowed = min(installed, options.max_gpu_mib * _MIB) if options.max_gpu_mib else installed
+    spare = allowed // (_BYTES_PER_GROWN_TOKEN * options.max_concurrency)
+    return 1 << (min(usual + spare, blueprint.info.max_width).bit_length() - 1)
 
 
 def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Footprint:

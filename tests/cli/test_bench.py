@@ -12,14 +12,15 @@ QUICK = "--device cpu --threads 1 --prefill-tokens 100 --decode-context 20 --dec
 @pytest.mark.parametrize(("acceptance", "tokens_per_round"), [(1, 4), (0, 1)])
 def test_forced_acceptance_among_neighbours(ninfer, small_qwen, acceptance, tokens_per_round):
     flags = "--random-weights", "--spec", "mtp", "--max-concurrency", "3", "--force-acceptance", str(acceptance)
-    decode = json.loads(ninfer("bench", small_qwen, *QUICK, *flags, "--json").stdout)["decode"]
+    decode = json.loads(ninfer("bench", small_qwen, *QUICK, *flags, "--draft-tokens", "3", "--json").stdout)["decode"]
     assert decode["tokens_per_round"] == pytest.approx(tokens_per_round, abs=0.1)
     assert decode["tokens_per_second"] == pytest.approx(1000 * decode["tokens_per_round"] / decode["round_ms"])
     assert (decode["concurrency"], decode["forced_acceptance"]) == (3, acceptance)
 
 
 def test_the_table_says_what_is_made_up(ninfer, small_qwen):
-    table = ninfer("bench", small_qwen, *QUICK, "--random-weights", "--spec", "mtp", "--force-acceptance", "0.5").stdout
+    flags = "--random-weights --spec mtp --draft-tokens 3 --force-acceptance 0.5"
+    table = ninfer("bench", small_qwen, *QUICK, *flags.split()).stdout
     assert "random weights" in table
     assert "forced: each at 0.5" in table
     assert "tok/s at 100 tokens" in table
@@ -43,7 +44,7 @@ def test_a_sweep_has_every_point_and_loads_each_width(ninfer, small_qwen):
 
 
 def test_copy_rounds_and_the_kernels_of_each_pass(ninfer, small_qwen):
-    flags = "--spec ngram --force-copies --decode-context 100 --decode-tokens 49 --kernels --json"
+    flags = "--spec ngram --draft-tokens 15 --force-copies --decode-context 100 --decode-tokens 49 --kernels --json"
     figures = json.loads(ninfer("bench", small_qwen, *QUICK, *flags.split()).stdout)
     assert figures["decode"]["tokens_per_round"] >= 12  # the first round after the first token is still narrow
     assert [each["pass"] for each in figures["kernels"]] == [

@@ -14,8 +14,10 @@ from support.runs import alone, draft_logits, outcome
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.prompter import Prompter
 from ninfer.chat.settings import Settings
+from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import Loop
+from ninfer.engine.memory import CachedState
 from ninfer.engine.messages import Job, Tokens
 from ninfer.engine.request import Request
 from ninfer.registry import Registry
@@ -58,7 +60,8 @@ def run(loop, job):
 def memory_of(loop, request):
     device, memory = loop._runner.resident.device, loop._runner.resident.memory
     pages = request.pages[: request.prefilled // 64 + 1]
-    tensors = [state[request.slot] for state in memory.cached] + [pool[page] for pool in memory.paged for page in pages]
+    tensors = [state.tensor[request.slot] for state in memory.cached]
+    tensors += [pool[page] for pool in memory.paged for page in pages]
     return [device.download(tensor).tobytes() for tensor in tensors]
 
 
@@ -73,6 +76,7 @@ def test_each_tier_gives_back_the_bytes_that_were_saved(fast_kind, small_qwen, s
     job = Job(prompt=tuple(np.random.default_rng(0).integers(256, size=200).tolist()), max_new=1)
     options = {"max_context": 256, "kv_capacity": 8192 if room_on_gpu else 256, "max_concurrency": 2}
     options |= {"spec": "dflash2", "draft_model": small_dflash2, "context_store": tmp_path, "host_context_mib": 64}
+    options |= {"draft_tokens": 7}  # so that rings are stored whole
 
     def restored(loop):
         request, _ = begin(loop, job)
@@ -109,6 +113,35 @@ def test_a_reply_that_ends_on_drafts_is_folded_into_its_checkpoint(kind, small_q
         assert outcome(rest).logprobs == by_rounds.logprobs[-1:]
 
 
+@pytest.mark.parametrize(("spec", "drafts"), [("mtp", 3), ("dflash2", 7), ("ngram", 15)])
+def test_a_store_opens_whether_or_not_rounds_grow(fast_kind, small_qwen, small_dflash2, tmp_path, spec, drafts):
+    """With --draft-tokens at each drafter's usual number, the rings are those that every release has stored."""
+    tokens = tuple(np.random.default_rng(2).integers(256, size=200).tolist())
+    options = {"max_context": 256, "spec": spec, "draft_model": small_dflash2 if spec == "dflash2" else None}
+    options |= {"kv_capacity": 32768, "host_context_mib": 64}
+    ends, answers = (69, 136, 200), []  # just after a ring of 67 rows wraps, and elsewhere
+    for store, (writer, reader) in enumerate([(drafts, drafts), (drafts, None), (None, drafts)]):
+        options["context_store"] = tmp_path / str(store)
+        with open_runtime(fast_kind, small_qwen, draft_tokens=writer, **options) as runtime:
+            assert (runtime.resident.memory.max_width > 1 + drafts) == (writer is None)
+            alone(runtime, [Job(prompt=(end, *tokens[1:end]), max_new=1) for end in ends])
+        with open_runtime(fast_kind, small_qwen, draft_tokens=reader, **options) as runtime:
+            for end in ends:
+                started, *rest = runtime.submit(Job(prompt=(end, *tokens[1:end]), max_new=3, top_logprobs=5))
+                assert (started.reuse.tier, started.reuse.tokens) == ("disk", end - 1)
+                answers.append(outcome(rest))
+    assert answers == answers[:3] * 3
+
+
+@pytest.mark.parametrize(("rows", "stored_rows"), [(11, 7), (67, 19), (19, 11), (7, 7)])
+def test_a_checkpoint_has_the_latest_rows_as_a_shorter_ring_would(rows, stored_rows):
+    ring = CachedState(Tensor(1000, (2, rows, 4), np.dtype(np.uint8)), rows, stored_rows)
+    for position in range(150):
+        addresses = [each for start, size in ring.spans(1, position) for each in range(start, start + size, 4)]
+        latest = sorted(range(position - stored_rows, position), key=lambda each: each % stored_rows)
+        assert addresses == [1000 + 4 * (rows + each % rows) for each in latest]
+
+
 def test_the_store_is_keyed_by_weights_codec_and_drafter(small_qwen, tmp_path):
     config, tensors, *template = checkpoints.qwen()
     name = next(name for name in tensors if name.endswith("down_proj.weight"))
@@ -134,6 +167,7 @@ def test_branches_recall_their_own_passphrases(fast_kind, tiny_dense, monkeypatc
         pytest.skip("on a CPU, each drafter and each codec is tried once")
     options = {"spec": spec, "draft_model": f"{tiny_dense}-{spec}" if "dflash" in str(spec) else None}
     options |= {"kv_dtype": codec, "max_context": 1024, "kv_capacity": 65536, "host_context_mib": 128}
+    options |= {"draft_tokens": 3} if spec else {}
     drafts = draft_logits(monkeypatch)
     with open_loop(fast_kind, tiny_dense, no_cuda_graph=True, **options) as loop:
         runner, shelves = loop._runner, loop.cache.shelves

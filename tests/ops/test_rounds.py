@@ -37,9 +37,26 @@ def test_drafts_are_kept_while_they_equal_the_samples(device, sampled, limit, em
     assert device.download(table.counts)[0].tolist() == np.bincount(emitted, minlength=10).tolist()
 
 
+@pytest.mark.parametrize("kept", [30, 31, 32, 50, 63])
+def test_the_widest_round(device, kept):
+    table, slot = SlotTable.allocate(device, 1, 200, 200), np.zeros((), SLOT)
+    slot["known"], slot["filled"], slot["limit"], slot["stop_tokens"] = 1, 64, 200, -1
+    device.upload(table.slots, slot)
+    device.upload(table.history, np.arange(200, dtype=np.int32))
+    batch, reports = make_batch(device, [(0, 0, 0)], 64, table), device.allocate("test", (1,), rounds.REPORT)
+    sampled = [*range(1, kept + 1), 0, *range(kept + 2, 65)]
+    rounds.begin_round(batch, on_device(device, np.array([0], np.int32)))
+    rounds.accept(batch, on_device(device, np.array(sampled, np.int32)), reports)
+    rounds.offer_drafts(rounds.draft_batch(batch, 1, 63), on_device(device, np.arange(63, dtype=np.int32)), shift=0)
+    rounds.end_round(batch, reports)
+    (report,) = device.download(reports)
+    assert report["tokens"][: report["emitted"]].tolist() == sampled[: kept + 1]
+    assert report["drafts"][: report["drafted"]].tolist() == list(range(63))
+
+
 def one_round(device, seed):
     rng = np.random.default_rng(seed)
-    table, width = random_table(device, rng, slots=12, context=40, vocabulary=3), int(rng.choice([1, 4, 16]))
+    table, width = random_table(device, rng, slots=12, context=90, vocabulary=3), int(rng.choice([1, 4, 16, 64]))
     batch, reports = make_batch(device, [(0, 0, 0)] * 14, width, table), device.allocate("test", (14,), rounds.REPORT)
     rounds.begin_round(batch, on_device(device, np.array([*rng.permutation(12), -1, -1], np.int32)))
     sampled = rng.choice([0, 1, 2, -1], batch.tokens, p=[0.8, 0.1, 0.07, 0.03]).astype(np.int32)
@@ -51,7 +68,7 @@ def one_round(device, seed):
     rounds.end_round(batch, reports)
     told = [
         (
-            *report.item()[:5],
+            *report.item()[:6],
             report["tokens"][: report["emitted"]].tolist(),
             report["drafts"][: report["drafted"]].tolist(),
         )

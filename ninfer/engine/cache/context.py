@@ -230,4 +230,4 @@ class ContextCache:
 
 
 def _state_of(sequence: Sequence, position: int) -> InSlot:
-    return InSlot(sequence.slot, sequence.pages[position // PAGE_TOKENS])
+    return InSlot(sequence.slot, position, sequence.pages[position // PAGE_TOKENS])

@@ -28,7 +28,7 @@ def identify(blueprint: Blueprint, resident: Resident) -> bytes:
         "codec": memory.codec.name,
         "drafter": options.spec,
         "device": "gpu" if resident.device.card else "cpu" if resident.device.native else "numpy",
-        "layout": [[tensor[0].nbytes for tensor in tensors] for tensors in (memory.paged, memory.cached)],
+        "layout": [[pool[0].nbytes for pool in memory.paged], [state.stored_bytes for state in memory.cached]],
     }
     if resident.weights.prefill_activations:
         facts["prefill activations"] = resident.weights.prefill_activations

@@ -21,6 +21,7 @@ class InSlot:
     """The state of a running sequence."""
 
     slot: int
+    position: int  # tokens that it has consumed
     last_page: int  # which holds its next position
 
 
@@ -40,7 +41,7 @@ Place = InSlot | OnGpu | InRam
 class Mover:
     def __init__(self, memory: SequenceMemory, copier: Copier, ram_pages: int) -> None:
         self._memory, self._copier = memory, copier
-        self._states, self._gpu_rows = _first_rows(memory.cached), _first_rows(memory.paged)
+        self._gpu_rows = _first_rows(memory.paged)
         ram = copier.allocate(ram_pages * memory.page_bytes) if ram_pages else np.empty(0, np.uint8)
         self._ram = []
         for _, width in self._gpu_rows.tolist():
@@ -75,8 +76,9 @@ class Mover:
     def _spans(self, place: Place) -> np.ndarray:
         """Rows of address and bytes."""
         if isinstance(place, InSlot):
-            slot, page = range(place.slot, place.slot + 1), range(place.last_page, place.last_page + 1)
-            return np.concatenate([_spans_of(self._states, [slot]), _spans_of(self._gpu_rows, [page])])
+            fixed = [span for state in self._memory.cached for span in state.spans(place.slot, place.position)]
+            page = _spans_of(self._gpu_rows, [range(place.last_page, place.last_page + 1)])
+            return np.concatenate([np.array(fixed, np.int64).reshape(-1, 2), page])
         return _spans_of(self._gpu_rows if isinstance(place, OnGpu) else self._ram_rows, page_runs(place.pages))
 
 

@@ -14,10 +14,10 @@ from ninfer.plugin import (
     hookimpl,
 )
 from ninfer_dflash.config import CONFIG_27B_DFLASH2, Config
-from ninfer_dflash.drafter import DFlash
+from ninfer_dflash.drafter import DEFAULT_DRAFTS, DFlash
 from ninfer_dflash.embedded import embedded
 
-DEFAULT_DRAFTS = 7  # with the anchor, the eight tokens that a matmul takes at the cost of one
+MOST_DRAFTS = 15
 
 _PRESETS = [Preset("qwen3.8-27b-dflash2", CONFIG_27B_DFLASH2)]
 
@@ -28,6 +28,9 @@ class DFlashProposer:
 
     def drafts(self, options: Options) -> int:
         return (options.draft_tokens or DEFAULT_DRAFTS) if options.spec == self.name else 0
+
+    def most_drafts(self, options: Options) -> int:
+        return MOST_DRAFTS
 
     def offered_by(self, weights: Weights) -> bool:
         return not weights.random and embedded(weights.checkpoint, self.name) is not None

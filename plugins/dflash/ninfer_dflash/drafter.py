@@ -26,6 +26,9 @@ from ninfer_dflash.convolution import BlockConvolution
 from ninfer_dflash.selector import Selector
 from ninfer_shortlist import DraftHead
 
+DEFAULT_DRAFTS = 7  # with the anchor, the eight tokens that a matmul takes at the cost of one
+_CHEAP_TOKENS = 16  # a pass over so many costs little more than reading the weights
+
 
 class Layer:
     def __init__(self, config: Config, context: DraftContext, weights: Weights, index: int) -> None:
@@ -74,7 +77,8 @@ class DFlash(Drafter):
     def __init__(self, config: Config, context: DraftContext, weights: Weights) -> None:
         hidden = config.hidden
         self.taps = config.taps
-        self._width, self._mask_token, self._embedding = context.drafts + 1, config.mask_token, context.target.embedding
+        self._usual_width = 1 + min(context.drafts, DEFAULT_DRAFTS)
+        self._mask_token, self._embedding = config.mask_token, context.target.embedding
         self._join = weights.matrix({"dflash.join": weights.tensor("fc.weight", hidden, len(self.taps) * hidden)})
         self._context_norm = weights.norm("hidden_norm.weight", hidden, config.epsilon)
         self._layers = [Layer(config, context, weights, index) for index in range(len(config.windows))]
@@ -90,11 +94,16 @@ class DFlash(Drafter):
 
     def draft(self, consumed: Batch, features: Features) -> None:
         self.observe(consumed, features)
-        block = draft_batch(consumed, offset=0, width=self._width)
+        if not consumed.wanted_drafts:
+            return
+        # Rows may attend to later ones, so a shorter block changes every draft. It is kept whole while that is cheap.
+        least = self._usual_width if consumed.sequences * self._usual_width <= _CHEAP_TOKENS else 1
+        block = draft_batch(consumed, offset=0, width=max(least, 1 + consumed.wanted_drafts))
         residual = Residual(block, embed(block, self._embedding, filler=self._mask_token))
         for layer in self._layers:
             layer(block, residual)
         hidden = residual.normed(self._norm)
         scores = self._head.scores(block, hidden, shift=0)
+        scores.note_confidence(index=1)
         # The first row is the anchor's, which is decided, so its draft is dropped.
         offer_drafts(block, self._selector(block, hidden, scores) if self._selector else scores.sample(), shift=0)

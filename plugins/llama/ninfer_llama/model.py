@@ -85,7 +85,7 @@ class LlamaArchitecture:
         config.require("attention_bias", False)
         config.require("mlp_bias", False)
         name = PurePath(checkpoint.location).name.lower() or self.name
-        return ModelInfo(name, Rotary.read(config, _head_dim(config)).max_context, config.layer_count())
+        return ModelInfo(name, Rotary.read(config, _head_dim(config)).max_context, config.layer_count(), max_width=64)
 
     def build(self, weights: Weights, memory: SequenceMemory) -> Llama:
         return Llama(ConfigReader(weights.checkpoint.location, weights.checkpoint.config), weights, memory)

@@ -30,13 +30,13 @@ from ninfer.plugin import (
 from ninfer_qwen36.model import AttentionMixer, Layer, Qwen
 from ninfer_shortlist import DraftHead
 
-DEFAULT_DRAFTS = 3  # each costs a pass of the head, and the fourth is kept too seldom to pay for it
+DEFAULT_DRAFTS, MOST_DRAFTS = 3, 7  # each costs a pass of the head, so more pay only while most are kept
 
 
 class Mtp(Drafter):
     def __init__(self, context: DraftContext, target: Qwen, weights: Weights) -> None:
         config, hidden = target.config, target.config.hidden
-        self._drafts, self._embedding = context.drafts, target.embedding
+        self._embedding = target.embedding
         self._embedding_norm, self._hidden_norm, self._norm = (
             weights.norm(f"mtp.{name}.weight", hidden, config.epsilon, plus_one=True)
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -53,13 +53,19 @@ class Mtp(Drafter):
         mixer.attention.store(batch, linear(batch, normed, mixer.inputs))
 
     def draft(self, consumed: Batch, features: Features) -> None:
+        if not consumed.wanted_drafts:
+            self.observe(consumed, features)
+            return
         # The kept positions are run again from the target's states, which replaces the rows made while drafting.
         hidden = last_rows(consumed, self._forward(consumed, features.hidden), "mtp hidden")
-        for step in range(self._drafts):
+        for step in range(consumed.wanted_drafts):
             batch = draft_batch(consumed, offset=step - 1, width=1)
             if step:
                 hidden = self._forward(batch, hidden)
-            offer_drafts(batch, self._head.scores(batch, hidden, shift=2).sample(), shift=2)
+            scores = self._head.scores(batch, hidden, shift=2)
+            if not step:
+                scores.note_confidence()
+            offer_drafts(batch, scores.sample(), shift=2)
 
     def _input(self, batch: Batch, hidden: Tensor) -> Residual:
         features = self._embedding.columns
@@ -80,6 +86,9 @@ class MtpProposer:
 
     def drafts(self, options: Options) -> int:
         return (options.draft_tokens or DEFAULT_DRAFTS) if options.spec == self.name else 0
+
+    def most_drafts(self, options: Options) -> int:
+        return MOST_DRAFTS
 
     def offered_by(self, weights: Weights) -> bool:
         return not weights.random and weights.has("mtp.fc.weight")

@@ -3,7 +3,7 @@
 from ninfer.plugin import DraftContext, Option, OptionError, Options, Proposer, Specimen, Weights, hookimpl
 from ninfer_ngram.drafter import MAX_MATCH, CopyDrafter
 
-DEFAULT_DRAFTS = 15
+DEFAULT_DRAFTS, MOST_DRAFTS = 15, 63
 
 # Beside a neural drafter a copy replaces good drafts, so it has to be surer than when there is nothing to lose.
 MIN_MATCH_ALONE, MIN_MATCH_BESIDE = 4, 12
@@ -25,6 +25,9 @@ class NgramProposer:
             raise OptionError("--draft-tokens and --ngram-draft-tokens differ, and --spec ngram takes one number")
         return options.draft_tokens or asked or DEFAULT_DRAFTS
 
+    def most_drafts(self, options: Options) -> int:
+        return options.plugin_options["ngram_draft_tokens"] or MOST_DRAFTS
+
     def offered_by(self, weights: Weights) -> bool:
         return False  # it has no weights
 
@@ -41,9 +44,10 @@ def ninfer_proposers() -> list[Proposer]:
 @hookimpl
 def ninfer_options() -> list[Option]:
     match = f"tokens that must match before a copy (default: {MIN_MATCH_BESIDE}; alone, {MIN_MATCH_ALONE})"
+    also = "also draft up to this many tokens by copying earlier text"
     group = "speculative decoding"
     return [
-        Option("ngram_draft_tokens", int, 0, "also draft this many tokens by copying earlier text", 0, 15, group=group),
+        Option("ngram_draft_tokens", int, 0, also, 0, MOST_DRAFTS, group=group),
         Option("ngram_min_match", int, None, match, 4, MAX_MATCH, group=group),
     ]
 

@@ -32,14 +32,14 @@ KERNEL(1024) copy_drafts(const Span* spans, Slot* slots, int* history, int max_c
   const u64 in_history = best_match(history, known, latest, most, true);
   const u64 in_listings = best_match(listings, listed, latest, most, false);
   const u64 match = block_max(in_history > in_listings ? in_history : in_listings);
-  if (warp_index() > 0 || match >> 33 < min_match) return;
+  if (match >> 33 < min_match) return;
 
-  // Lane i has draft i. A copy from the history may run into itself, and then repeats.
-  const int end = static_cast<u32>(match), index = lane_index();
+  // Thread i has draft i. A copy from the history may run into itself, and then repeats.
+  const int end = static_cast<u32>(match), index = threadIdx.x;
   int token = END;
   if (index < drafts && known + index < slot.limit)
     token = match >> 32 & 1 ? history[end + index % (known - end)] : end + index < listed ? listings[end + index] : END;
-  const int count = -warp_max(token == END ? -index : -32);
+  const int count = drafts - block_max(token == END ? max(drafts - index, 0) : 0);
   if (index < count) history[known + index] = token;
-  if (index == 0) slot.filled = known + count;
+  if (index == 0) slot.filled = known + count, slot.confidence = static_cast<float>(match >> 33) / MAX_MATCH;
 }

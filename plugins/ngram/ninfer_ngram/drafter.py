@@ -59,7 +59,7 @@ class CopyDrafter(Drafter):
             return
         # A copy from the history may run into itself, and then repeats.
         copied = np.resize(history[end:], self._drafts) if length >= listed_length else listings[listed_end:]
-        slot["filled"] = known
+        slot["filled"], slot["confidence"] = known, max(length, listed_length) / MAX_MATCH
         for position, token in enumerate(copied[: self._drafts], start=known):
             if token == _END:
                 break

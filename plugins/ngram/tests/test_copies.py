@@ -41,10 +41,11 @@ def by_brute_force(history, listings, min_match, drafts):
     return list(itertools.takewhile(lambda token: token != -1, copied)) if length >= min_match else None
 
 
-def test_the_longest_and_latest_match_is_copied(device):
+@pytest.mark.parametrize("drafts", [15, 63])
+def test_the_longest_and_latest_match_is_copied(device, drafts):
     rng, slots, context, copies = np.random.default_rng(0), 24, 1500, 0
     table, memory = random_table(device, rng, slots, context, 5), SequenceMemory(device, slots, 1, context, 16, None)
-    drafter = CopyDrafter(types.SimpleNamespace(memory=memory, vocabulary=None, drafts=15), min_match=10)
+    drafter = CopyDrafter(types.SimpleNamespace(memory=memory, vocabulary=None, drafts=drafts), min_match=10)
     before, history, listings = device.download(table.slots), device.download(table.history), []
     history[0] = np.arange(context) % 3  # a loop, which the copy runs into
     device.upload(table.history, history)
@@ -55,7 +56,7 @@ def test_the_longest_and_latest_match_is_copied(device):
 
     after, drafted = device.download(table.slots), device.download(table.history)
     for slot, (known, filled, limit, frozen) in enumerate(before[["known", "filled", "limit", "frozen"]].tolist()):
-        copy = None if frozen else by_brute_force(history[slot, :known].tolist(), listings[slot], 10, 15)
+        copy = None if frozen else by_brute_force(history[slot, :known].tolist(), listings[slot], 10, drafts)
         expected = history[slot, known:filled].tolist() if copy is None else copy[: limit - known]
         assert drafted[slot, known : after["filled"][slot]].tolist() == expected, slot
         copies += copy is not None
@@ -63,7 +64,7 @@ def test_the_longest_and_latest_match_is_copied(device):
 
 
 @pytest.mark.parametrize("drafter", [{"spec": "ngram"}, {"spec": "mtp"}, {"spec": "dflash2"}], ids=lambda d: d["spec"])
-def test_copies_widen_the_round_beside_any_drafter(tiny_dense, golden, drafter):
+def test_copies_widen_the_round_beside_any_drafter(tiny_dense, golden, steady_round_times, drafter):
     case = golden["repeat_code"]
     own = {"draft_model": f"{tiny_dense}-dflash2"} if drafter["spec"] == "dflash2" else {}
     with ninfer.Engine(tiny_dense, device="cpu", max_context=1024, ngram_draft_tokens=15, **drafter, **own) as engine:
@@ -83,7 +84,7 @@ def test_a_numbered_tool_result_is_copied_without_its_numbers(tiny_dense, golden
             start_in_slot_0(runner, Job(prompt=(*prompt, *output[:39]), forced=(output[39],)), 2048, 2048)
             _, report = run_round(runner)
             results.append(report["drafts"][: report["drafted"]].tolist())
-    assert results[0] == output[40:55] != results[1]
+    assert results[0] == output[40:103] != results[1]
 
 
 @pytest.mark.parametrize(

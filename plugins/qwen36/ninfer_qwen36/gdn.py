@@ -39,7 +39,7 @@ class DeltaRule:
         self.state = memory.state((self.value_heads, HEAD, HEAD), np.float32)
         # Two rings, indexed by position. Each is long enough that a round never writes what it must still read,
         # and what a rejected draft wrote is overwritten before it is read. So nothing is ever rolled back.
-        self.inputs = memory.state((memory.max_width + TAPS - 1, taps.shape[0]), np.float32)  # of the convolution
+        self.inputs = memory.ring(TAPS - 1, (taps.shape[0],), np.float32)  # of the convolution
         self.records = memory.state((2 * memory.max_width, self.value_heads), _RECORD, cached=False)
         memory.folds.append(self.fold)
 
