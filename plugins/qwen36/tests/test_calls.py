@@ -20,6 +20,7 @@ PROPERTIES = {
     "items": {"type": "array"},
     "note": {"anyOf": [{"$ref": "#/$defs/a~1b"}, {"type": "null"}]},
     "limit": {"type": ["integer", "null"]},
+    "paths": {"type": ["string", "array"]},
     "mode": {"enum": ["1", "2"]},
     "cycle": {"$ref": "#/properties/cycle"},
 }
@@ -55,6 +56,9 @@ def arguments_of(output):
         "<parameter=a>1</parameter><parameter=b>2</parameter>",
         "echo '</parameter></function></tool_call>'",
         "grep <parameter=x>",
+        *("a\r", "a\r\nb\r\n", "a\n<parameter>", "a\n/parameter>", "a\n</parameter>"),
+        "a\n</parameter>\n</function>\n</tool_call>\n" + "word " * 100,
+        "a <|im_start|> <|image_pad|> b",
         "a\n</parameter>\nb",
         f"An example:\n{call(text='x', flag='true')}\nThat is all.",
         call(text="x"),
@@ -76,7 +80,14 @@ def test_a_string_arrives_exactly_as_written(value):
         ("count", "007", "007"),
         ("count", "NaN", "NaN"),
         ("items", '[1,\n {"a": "\\u00e9"}]', [1, {"a": "é"}]),
-        ("items", "['a']", "['a']"),
+        ("items", "['a']", ["a"]),
+        ("items", "[True, None, {'k': (1, 2)},]", [True, None, {"k": [1, 2]}]),
+        ("items", '["a\nb"]', ["a\nb"]),
+        ("text", "['a']", "['a']"),
+        ("paths", '["a", "b"]', ["a", "b"]),
+        ("paths", "['a', 'b']", "['a', 'b']"),
+        ("paths", "[draft] a", "[draft] a"),
+        ("undeclared", "12e4567", "12e4567"),
         ("note", "42", "42"),
         ("note", "null", None),
         ("note", "nullable", "nullable"),
@@ -111,6 +122,11 @@ def test_a_repeated_parameter_keeps_its_last_value():
         call(text="a").replace("</function>\n", ""),
         call(text="a").removesuffix("\n</function>\n</tool_call>"),
         call(text="a").replace("\n", ""),
+        call(text="a").replace("\n", "\r\n"),
+        call(text="a").replace("\n<", "\n  <"),
+        call(text="a").replace("<parameter=", "<parameter>"),
+        call(text="a").partition("\n</parameter>")[0],
+        *(call(text="a").replace("</parameter>", scrap) for scrap in ("</", "<parameter>", "/parameter>")),
     ],
 )
 def test_careless_framing_is_still_a_call(output):
@@ -130,8 +146,8 @@ def test_parallel_calls_are_taken_out_of_the_text_with_their_framing():
         f"Like this:\n```xml\n{call(text='a')}\n```\n",
         f"~~~\n```\n{call(text='a')}\n~~~",
         f"Write `{call('ping')}`.",
-        f"See\n\n{call('undeclared', text='a')}",
-        '<tool_call>\n{"name": "run"}\n</tool_call>',
+        '{"name": "run", "arguments": {"text": "a"}}',
+        "Write <function=run> to call it.",
         "<tool_call>\n<function=run>\nnonsense",
         "A <tool_call> <tool_call>",
     ],
@@ -164,9 +180,8 @@ def test_any_other_call_inside_thinking_is_a_thought(after, reason):
     assert reply.unfinished_call is None
 
 
-@pytest.mark.parametrize("reason", ["length", "stop"])
-def test_a_value_that_is_cut_short_is_never_closed(reason):
-    reply = stream(call("ping") + call(text="half|").partition("|")[0], reason).reply()
+def test_a_value_that_a_limit_cuts_is_never_closed():
+    reply = stream(call("ping") + call(text="half|").partition("|")[0], "length").reply()
     assert (reply.finish_reason, reply.tool_calls) == ("length", (Call("ping", "{}"),))
     assert reply.unfinished_call == Call("run", '{"text": "half')
 
@@ -185,6 +200,16 @@ def test_long_json_that_goes_wrong_late_still_gives_valid_arguments():
     assert arguments_of(call(items=value, count=1)) == {"items": value, "count": 1}
 
 
+def test_a_stop_token_of_the_request_inside_a_value_is_no_limit_and_closes_nothing():
+    tokens = PROMPTER.tokenizer.encode_prompt(call(text="half|").partition("|")[0] + "|")
+    reply = scripted_stream(PROMPTER, [tokens], "stop", TOOLS, thinking=False, stop_token_id=tokens[-1]).reply()
+    assert (reply.finish_reason, reply.tool_calls, reply.unfinished_call.name) == ("stop", (), "run")
+
+
+def test_a_number_that_overflows_does_not_lose_a_call_in_the_json_form():
+    assert arguments_of('<tool_call>{"name": "run", "arguments": {"count": 1e999}}</tool_call>') == {"count": "1e999"}
+
+
 def test_stop_strings_do_not_match_in_a_call():
     reply = stream(f"Go{call(text='STOP')}", stop=["STOP", "Gone"]).reply()
     assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("Go", "tool_calls", 1)
@@ -196,7 +221,7 @@ def test_json_is_judged_as_the_standard_library_judges_it():
     valid = 0
     for _ in range(20_000):
         text = "".join(rng.choices(scraps, k=rng.randrange(1, 7)))
-        reader, cut = JsonPrefix(), rng.randrange(len(text))
+        reader, cut = JsonPrefix(repairs=False), rng.randrange(len(text))
         passed = reader.feed(text[:cut]) + reader.feed(text[cut:]) + reader.feed(" ")
         json.loads(passed + reader.closing())
         try:
@@ -214,6 +239,8 @@ SCRAPS = [
     *("<tool_call>", "</tool_call>", "<tool_call>\n<function=run>\n<parameter=text>\n", "</function>", "</think>"),
     *("<parameter=count>", "<parameter=note>\n", "</parameter>", "\n</parameter>\n", "<par", "<", "\n", "\n\n", " "),
     *("```", "`", "word", "null", "12", '"', "你好😊"),
+    *("\r\n", "\r", "\n/parameter>", "<parameter>", "text>", "<text>", "</param>", "<function=ping>", "'", "[", "{"),
+    '{"name": "run", "arguments": {"count": 1}}',
 ]
 
 
@@ -261,10 +288,11 @@ def parse_in_chunks(text, thinking, split):
     return *texts, [piece.call for piece in pieces if isinstance(piece, CallEnd)]
 
 
-def test_where_a_vocabulary_cuts_the_text_changes_nothing():
+def test_where_a_vocabulary_cuts_the_text_changes_nothing_and_no_word_is_lost():
     rng = random.Random(2)
     for _ in range(1500):
         text, thinking = "".join(rng.choices(SCRAPS, k=rng.randrange(1, 12))), rng.random() < 0.3
         expected = parse_in_chunks(text, thinking, lambda part: [part])
+        assert repr(expected).count("word") == text.count("word"), text
         assert parse_in_chunks(text, thinking, list) == expected, text
         assert parse_in_chunks(text, thinking, lambda part: random_groups(rng, part)) == expected, text

@@ -69,7 +69,7 @@ def _as_call(entry: Any, tools: Mapping[str, Tool]) -> Call | None:
     name = offered_name(entry[name_key], tools)
     arguments: Any = {key: value for key, value in entry.items() if key != name_key}
     wrapper = next((key for key in _ARGUMENT_KEYS if arguments.keys() - {"id", "type"} == {key}), None)
-    if name not in tools and wrapper is None:
+    if name not in tools and arguments and wrapper is None:
         return None
     if name in tools and tools[name].custom:
         text = arguments[wrapper] if wrapper else arguments

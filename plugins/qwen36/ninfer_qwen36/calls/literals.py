@@ -44,9 +44,9 @@ class _Reader:
         word = self._word()
         if word.lower() in _WORDS:
             return _WORDS[word.lower()]
-        if not _NUMBER.fullmatch(word) or not math.isfinite(float(word)):
+        if not _NUMBER.fullmatch(word):
             raise ValueError(word)
-        return json.loads(word)
+        return json.loads(word) if math.isfinite(float(word)) else word
 
     def _container(self, opener: str, depth: int) -> Any:
         self.at += 1

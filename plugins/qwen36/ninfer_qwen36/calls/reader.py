@@ -43,7 +43,7 @@ class CallReader:
             (at, tag), wrapped = (yield from source.next_tag(tag.end)), True
         if tag and (tag.opens(Kind.FUNCTION) or tag.opens(Kind.CALL)):
             name = offered_name(tag.name, self._tools)
-            if name in self._tools or TOOL_NAME.fullmatch(name):
+            if name in self._tools or TOOL_NAME.fullmatch(name) or (wrapped and tag.exact):
                 return (yield from self._read_function(name, tag.end, wrapped))
         if not wrapped:
             return None if tag else (yield from self._read_unwrapped_json(at))
@@ -178,7 +178,7 @@ class CallReader:
                 at = tag.end
             elif (after := (yield from self._read_untagged(at))) is not None:
                 at = after
-            elif source.stopped:
+            elif (yield from self._next_markup(at))[1] or source.stopped:
                 self._end()
                 return before
             else:

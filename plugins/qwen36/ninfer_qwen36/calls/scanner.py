@@ -105,7 +105,9 @@ class Scanner:
         source, call = self.source, self.source.text[start:end]
         if not code.fences:
             line_end = yield from source.find(_LINE_END, end)
-            is_quoted = "`" in source.text[end:line_end] + reader.prose or (not reader.closed and "`" in call)
+            if "`" in source.text[end:line_end]:
+                return end
+            is_quoted = "`" in reader.prose or (not reader.closed and "`" in call)
             return start + 1 if is_quoted else None
         if fence := _FENCE_LINE.search(call):  # in a value, unless only the start of a call was quoted
             rest = call[fence.end() :]

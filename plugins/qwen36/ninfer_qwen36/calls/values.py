@@ -5,6 +5,7 @@ follows. If the turn ends without one, the value ends at the first tag that coul
 to the first such tag, and held from there until the matter is settled.
 """
 
+import operator
 import re
 from collections.abc import Callable, Collection
 
@@ -25,10 +26,13 @@ from ninfer_qwen36.calls.tags import (
 )
 
 # Prose after a call's closers may instead be the rest of a value that quotes them. It is held this long to see.
-_PROSE_CHARACTERS = 400
+_PROSE_CHARACTERS = 4000
+_MAX_OPEN_BLOCKS = 64  # more is a model in a loop, and the search from each of its values would take quadratic time
+_CLOSER_SCRAPS = ("\n</", "\n</>", "\n<parameter>", "\n/parameter>", "\nparameter>")
 _BARE_OPENER = re.compile(r"parameter=([\w.-]+)>")  # its "<" is missing
 _LINE_OR_TAG_END, _LINE_END = re.compile(r"[>\s]"), re.compile("\n")
 _FUNCTION_OPENER = re.compile(f"{FUNCTION_START}{KEY}>")
+_OUTSIDE_QUOTES = re.compile(r"""(?s)(?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+""")
 _PLAIN = re.compile(f"[^{NOT_PLAIN}]")
 
 
@@ -50,6 +54,10 @@ def parameter_opener(source: Source, at: int, keys: Keys) -> Reading[Tag | None]
     tag = yield from source.tag(at)
     if tag and tag.opens(Kind.OTHER) and tag.name in keys.declared:
         return attrs.evolve(tag, kind=Kind.PARAMETER)
+    if tag and tag.kind is Kind.PARAMETER and not (tag.closes or tag.name):  # <parameter>KEY>
+        end = yield from source.find(_LINE_OR_TAG_END, tag.end)
+        if (key := source.text[tag.end : end]) in keys.declared:
+            return attrs.evolve(tag, name=key, end=end + source.text.startswith(">", end))
     return tag if tag and tag.opens(Kind.PARAMETER) else None
 
 
@@ -67,6 +75,7 @@ class ValueReader:
         self._source, self._key, self._keys, self._is_text, self._write = source, opener.name, keys, is_text, write
         self._start = self._written = opener.end
         self._framed = False  # the value starts on a line of its own
+        self._newline = "\n"
         self._blocks = self._inline = 0  # parameter tags that the value itself has opened
         # Where it ends if no better end comes: at its own closer with prose after the call, at a tag that the rest of
         # a call follows, or at any closer on a line of its own.
@@ -112,6 +121,8 @@ class ValueReader:
             tag = yield from source.tag(at)
             if tag and (yield from self._ends_value(tag)):
                 return self._end(tag.start, tag)
+            if self._blocks > _MAX_OPEN_BLOCKS and (first := self._likely or self._possible):
+                return self._end(first.start, first)
             at = tag.end if tag else at + 1
         if not (source.stopped or self._closed):
             return self._cut()
@@ -124,9 +135,14 @@ class ValueReader:
     def _ends_value(self, tag: Tag) -> Reading[bool]:
         """Whether the tag is certain to. One that may is noted."""
         source = self._source
+        on_own_line = source.starts_line(tag.start)
+        is_markup = tag.kind is not Kind.OTHER or tag.name in self._keys.declared
+        if on_own_line and is_markup and not (self._is_text or self._in_quotes(tag)):
+            return True
         if self._is_closer(tag):
             return (yield from self._closer_ends_value(tag))
-        on_own_line = source.starts_line(tag.start)
+        if on_own_line and tag.opens(Kind.FUNCTION):
+            yield from self._count_loose_opener(tag)
         if tag.opens(Kind.PARAMETER):
             is_next = (on_own_line or not self._framed) and (self._keys.awaits(tag.name) or not self._is_text)
             if is_next or (on_own_line and (yield from source.peek(tag.end)) == "\n"):
@@ -154,12 +170,12 @@ class ValueReader:
         at, after = yield from source.next_tag(tag.end)
         opener = yield from parameter_opener(source, at, self._keys)
         is_paired = tag.kind is Kind.PARAMETER and self._pair(on_own_line)
-        ends_line = source.text.startswith("\n", tag.end) or source.is_end(at)
+        ends_line = source.text.startswith(self._newline, tag.end) or source.is_end(at)
         is_own = tag.exact and not is_paired and (on_own_line or ends_line or not self._framed)
         if opener:
-            if is_own and opener.exact:
+            if is_own and (opener.exact or (opener.name in self._keys.declared and self._keys.awaits(opener.name))):
                 return True
-            self._blocks += after is None or after.kind is Kind.OTHER  # the search for tags will not count this one
+            yield from self._count_loose_opener(tag)
             self._note(tag, likely=True)
         elif source.is_end(at) or _opens_call(after):
             if is_own and source.is_end(at):
@@ -176,6 +192,12 @@ class ValueReader:
             in_place = on_own_line or ends_line or not self._framed
             self._note(tag, possible=in_place and not is_paired and tag.kind is Kind.PARAMETER)
         return False
+
+    def _count_loose_opener(self, before: Tag) -> Reading[None]:
+        """Counts an opener after this tag that is spelt so that the search for tags would miss it."""
+        at, tag = yield from self._source.next_tag(before.end)
+        if (tag is None or tag.kind is Kind.OTHER) and (yield from parameter_opener(self._source, at, self._keys)):
+            self._blocks += 1
 
     def _pair(self, on_own_line: bool) -> bool:
         """Pairs a closer with an opener in the value, if there is one."""
@@ -195,13 +217,18 @@ class ValueReader:
     def _in_fence(self, tag: Tag) -> bool:
         return self._source.text.count("```", self._start, tag.start) % 2 == 1
 
+    def _in_quotes(self, tag: Tag) -> bool:
+        return not _OUTSIDE_QUOTES.fullmatch(self._source.text, self._start, tag.start)
+
     def _note(self, tag: Tag, likely: bool = False, possible: bool = False) -> None:
         self._likely = self._likely or (tag if likely else None)
         self._possible = self._possible or (tag if possible else None)
 
     def _skip_frame(self) -> Reading[None]:
-        self._framed = (yield from self._source.peek(self._start)) == "\n"
-        self._start = self._written = self._start + self._framed
+        if (yield from self._source.has(self._start, "\r\n")):
+            self._newline = "\r\n"
+        self._framed = yield from self._source.has(self._start, self._newline)
+        self._start = self._written = self._start + self._framed * len(self._newline)
 
     def _next_bracket(self, at: int) -> Reading[int]:
         """The next "<", the end of the text, or where the wait for a better end runs out."""
@@ -210,7 +237,7 @@ class ValueReader:
             found = source.text.find("<", at)
             at = found if found >= 0 else len(source.text)
             if not (self._likely or self._possible):
-                self._pass_on(self._before_newline(at))
+                self._pass_on(self._before_scrap(self._before_newline(at), str.startswith))
             if found >= 0 or source.ended or (self._closed and at >= self._closed.end + _PROSE_CHARACTERS):
                 return at
             yield
@@ -219,7 +246,15 @@ class ValueReader:
         """Before the line break and indentation that would frame a tag here."""
         tail = self._source.text[max(self._written, at - 9) : at]
         kept = tail.rstrip(" \t")
-        return at - (len(tail) - len(kept) + 1) if kept.endswith("\n") else at
+        frame = next((each for each in (self._newline, "\n", self._newline[0]) if kept.endswith(each)), None)
+        return at - (len(tail) - len(kept) + len(frame)) if frame else at
+
+    def _before_scrap(self, at: int, matches: Callable[[str, str], bool]) -> int:
+        """Before a last line that is what is left of a closer."""
+        start = self._source.text.rfind("\n", max(self._written, at - 16), at)
+        return (
+            start if start >= 0 and any(matches(each, self._source.text[start:at]) for each in _CLOSER_SCRAPS) else at
+        )
 
     def _pass_on(self, end: int) -> None:
         if end > self._written:
@@ -227,8 +262,9 @@ class ValueReader:
             self._written = end
 
     def _end(self, at: int, tag: Tag | None = None) -> int:
-        self._pass_on(self._before_newline(at))
-        return tag.end if tag and tag.kind is Kind.OTHER else at
+        end = self._before_newline(at)
+        self._pass_on(self._before_scrap(end, operator.eq) if tag and not self._is_closer(tag) else end)
+        return tag.end if tag and tag.kind is Kind.OTHER and tag.closes else at
 
     def _cut(self) -> None:
         self._pass_on(len(self._source.text))
