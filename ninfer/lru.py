@@ -1,6 +1,7 @@
 """A cache of limited size in bytes."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Generic, Protocol, TypeVar
 
 
@@ -13,22 +14,22 @@ T = TypeVar("T", bound=Sized)
 
 
 class LruCache(Generic[T]):
-    """Values by digest. The least recently used go first. One thread may use it at a time."""
+    """The least recently used go first. One thread may use it at a time."""
 
     def __init__(self, max_bytes: int) -> None:
         self.nbytes = 0
         self._max_bytes = max_bytes
-        self._values: OrderedDict[bytes, T] = OrderedDict()
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
 
-    def get(self, digest: bytes) -> T | None:
-        if digest in self._values:
-            self._values.move_to_end(digest)
-        return self._values.get(digest)
+    def get(self, key: Hashable) -> T | None:
+        if (value := self._values.get(key)) is not None:
+            self._values.move_to_end(key)
+        return value
 
-    def put(self, digest: bytes, value: T) -> None:
+    def put(self, key: Hashable, value: T) -> None:
         """A value that is larger than the whole cache is not kept, and pushes nothing out."""
-        if self.get(digest) is None and value.nbytes <= self._max_bytes:
-            self._values[digest] = value
+        if self.get(key) is None and value.nbytes <= self._max_bytes:
+            self._values[key] = value
             self.nbytes += value.nbytes
             while self.nbytes > self._max_bytes:
                 self.drop_oldest()

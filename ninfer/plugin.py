@@ -14,7 +14,7 @@ from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.engine.config import ConfigReader
 from ninfer.engine.conversion import Conversion, WeightWriter
-from ninfer.engine.drafter import DraftContext, Drafter, Features, Proposer
+from ninfer.engine.drafter import DraftContext, Drafter, Features, Proposer, Vocabulary
 from ninfer.engine.holes import Extent, refuse_holes
 from ninfer.engine.integrity import FileCheck
 from ninfer.engine.media import Encoder
@@ -46,6 +46,7 @@ from ninfer.ops.unscaled import MatmulInput
 from ninfer.ops.weight_format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.sampling import Sampling
+from ninfer.segments import SegmentCache
 
 # Promised: a change that would break a user of these raises API_VERSION.
 __all__ = [
@@ -128,8 +129,10 @@ __all__ += [
     "Residual",
     "Rotary",
     "Scores",
+    "SegmentCache",
     "Specimen",
     "Tool",
+    "Vocabulary",
     "embed",
     "expert_mlps",
     "gumbel_noise",

@@ -1,5 +1,6 @@
 """Turns a conversation and its settings into a job for the engine. Needs no weights, so it can refuse early."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -7,6 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import attrs
+import numpy as np
 
 from ninfer.chat.constraints.compiler import Compiler
 from ninfer.chat.constraints.grammar import Grammar
@@ -21,12 +23,13 @@ from ninfer.chat.resources import json_resource, read_text_file, text_resource
 from ninfer.chat.settings import Settings
 from ninfer.chat.template import Template
 from ninfer.chat.thinking import ThinkingSupervisor
-from ninfer.chat.tokenizer import Tokenizer
+from ninfer.chat.tokenizer import Tokenizer, require_unicode
 from ninfer.chat.turns import Turns
 from ninfer.checkpoint import Checkpoint
 from ninfer.engine.messages import Constraint, Job, ThinkingBudget
 from ninfer.errors import CheckpointError, ContextLengthError, OptionError, PromptError, ThinkingBudgetError
 from ninfer.ops.slots import MAX_STOP_TOKENS
+from ninfer.token_ids import TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ _LOGGED_NOTICES = 3  # of one request, since an agent resends them all with ever
 
 @attrs.frozen
 class Prompt:
-    token_ids: tuple[int, ...]
+    token_ids: TokenIds
     starts_thinking: bool  # it ends inside the reasoning, so that is where the output starts
     media: Sequence[Item] = ()  # not yet decoded
     notices: Sequence[str] = ()  # for the log: where the model is told that something is left out or missing
@@ -145,13 +148,12 @@ class Prompter:
             raise PromptError("a raw prompt must be text, or a list of token ids")
         if isinstance(prompt, str):
             self._refuse_if_huge([prompt], self.tokenizer.encode_raw)
-        token_ids = tuple(self.tokenizer.encode_raw(prompt) if isinstance(prompt, str) else prompt)
+            require_unicode(prompt)
+        token_ids = self._turns.encode(prompt) if isinstance(prompt, str) else self._checked_ids(prompt)
         if not token_ids:
             raise PromptError("the prompt is empty")
         if len(token_ids) >= self._max_context:
             raise ContextLengthError(len(token_ids), self._max_context)
-        if set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= self.tokenizer.size:
-            raise PromptError(f"a prompt's token ids must be integers from 0 to {self.tokenizer.size - 1}")
         self._check_support(Conversation(()), settings)
         job = self._job(Prompt(token_ids, starts_thinking=False), Conversation(()), settings)
         return Request(job, OutputReader(self.tokenizer, MarkupParser(), settings, job.stop_tokens, starts_text=False))
@@ -191,6 +193,15 @@ class Prompter:
 
     def _ends_thinking_open(self, text: str) -> bool:
         return self._thinking is not None and text.rstrip().endswith(self._thinking.start)
+
+    def _checked_ids(self, given: Iterable[int]) -> TokenIds:
+        given = given if isinstance(given, TokenIds) else tuple(given)
+        with contextlib.suppress(PromptError):
+            ids = TokenIds(given)
+            has_booleans = ids is not given and bool in {type(given[at]) for at in np.flatnonzero(ids.array < 2).tolist()}
+            if not has_booleans and ((ids.array >= 0) & (ids.array < self.tokenizer.size)).all():
+                return ids
+        raise PromptError(f"a prompt's token ids must be integers from 0 to {self.tokenizer.size - 1}")
 
     def _job(self, prompt: Prompt, conversation: Conversation, settings: Settings) -> Job:
         room = self._max_context - len(prompt.token_ids)

@@ -1,5 +1,6 @@
 """Text to token ids and back, keeping control tokens apart from text that only spells them."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,21 @@ from ninfer.errors import CheckpointError, PromptError
 # Breaks up a control token's spelling on its way through a template. Valid text never holds a lone surrogate.
 QUOTE = "\udfff"
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+# The pre-tokenizers of Qwen3.5, Qwen2 and Llama 3. BPE never merges across their matches, they never look behind, and
+# at a _WORD_START one match ends whatever follows: a run of letters or digits, or the last line break of a blank run.
+_WORD_PATTERNS = {
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + middle + r"+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for middle in (
+        r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]",
+        r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]",
+        r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]",
+    )
+}
+_WORD_START = re.compile(r"[A-Za-z0-9](?= )|\n(?=[ \t]{0,64}[!-~\u4e00-\u9fff])")
 
 
 @attrs.frozen
@@ -66,10 +78,11 @@ class Tokenizer:
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._aliases, self._true_ids = self._hide_controls()
+        self._splits_words = self._knows_word_starts()
 
     def quote(self, text: str) -> str:
         """Marks text so that `encode_prompt` finds no control token that starts inside it."""
-        _require_unicode(text)
+        require_unicode(text)
         for opener in self._openers:
             text = text.replace(opener, opener + QUOTE)
         return text
@@ -87,9 +100,14 @@ class Tokenizer:
         aliased = (self._control_pattern.sub(lambda match: self._aliases[match[0]], text) for text in texts)
         return self._encode_all([text.replace(QUOTE, "") for text in aliased])
 
+    def find_cut(self, text: str, start: int, end: int) -> int | None:
+        """A place between these at which a prompt's two sides, encoded apart, are sure to give the ids of the whole."""
+        found = _WORD_START.search(text, start, end) if self._splits_words else None
+        return found.end() if found else None
+
     def encode_raw(self, text: str) -> list[int]:
         """A prompt that its author has marked up: every control token that it spells counts."""
-        _require_unicode(text)
+        require_unicode(text)
         return self.encode_prompt(text)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -111,10 +129,26 @@ class Tokenizer:
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
-            _require_unicode(text)
+            require_unicode(text)
         # Unlike `encode`, the batch call releases the GIL, which the engine's thread needs every round.
         encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
         return [[self._true_ids.get(token_id, token_id) for token_id in each.ids] for each in encodings]
+
+    def _knows_word_starts(self) -> bool:
+        """Whether no token, and no step of the normalizer, can reach across a _WORD_START."""
+        normalizer, splitter = (
+            json.loads(step.__getstate__()) if step else {}
+            for step in (self._library.normalizer, self._library.pre_tokenizer)
+        )
+        if any(token.lstrip or token.rstrip or re.search(r"\s", token.text) for token in self._added.values()):
+            return False
+        match splitter.get("pretokenizers"):
+            case [
+                {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+            ]:
+                return pattern in _WORD_PATTERNS and normalizer.get("type") in (None, "NFC")
+        return False
 
     def _hide_controls(self) -> tuple[dict[str, str], dict[int, int]]:
         """Has the library read control tokens as text, and know each by an alias that no user can guess.
@@ -184,11 +218,15 @@ def _splitter(pattern: str) -> Any:
     )
 
 
-def _require_unicode(text: str) -> None:
-    if not text.isascii() and (found := _SURROGATE.search(text)):
+def require_unicode(text: str) -> None:
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        surrogate = f"U+{ord(text[error.start]):04X}"
         raise PromptError(
-            f"the prompt is not valid Unicode (it holds the lone surrogate U+{ord(found[0]):04X}); send it as UTF-8"
-        )
+            f"the prompt is not valid Unicode (it holds the lone surrogate {surrogate}); send it as UTF-8"
+        ) from None
 
 
 def _byte_alphabet() -> dict[str, bytes]:

@@ -1,19 +1,20 @@
 """A prompt as a run of turns: tokenizing only the new ones, and the places from which later prompts will go on."""
 
-import hashlib
+import functools
 import itertools
 import re
-import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ninfer.chat.conversation import Conversation
 from ninfer.chat.tokenizer import Tokenizer
-from ninfer.lru import LruCache
+from ninfer.segments import SegmentCache
+from ninfer.token_ids import TokenIds
 
-_REMEMBERED_BYTES = 32 << 20  # of token ids
-_LEAST_REMEMBERED_CHARACTERS = 256
+_REMEMBERED_BYTES = 64 << 20  # of text and its token ids; about five million tokens
+_SEGMENT_CHARACTERS = 2048  # after so many, a long turn is cut at the next word
+_ROLES = ("system", "user", "assistant")
 _ROLE_TOKENS = 10  # enough for a role's name, even a byte at a time
 _MARK_CHARACTERS = 1000  # at the end of a marked text, by which it is found in the prompt
 _UNSTABLE_TOKENS = 2  # at either end of that, which may merge with what is beside them
@@ -28,30 +29,26 @@ class Turns:
         self._opener_ids = [tokenizer.control_ids[each] for each in openers if each in tokenizer.control_ids]
         # No token spans a control token, so a prompt may be split before one that takes no white space with it.
         clean = [token.text for each in self._opener_ids if not (token := tokenizer.controls[each]).lstrip]
-        self._before_opener = re.compile("|".join(f"(?={re.escape(each)})" for each in clean) or "(?!)")
-        self._remembered = LruCache[np.ndarray](_REMEMBERED_BYTES)
-        self._lock = threading.Lock()
+        self._opener = re.compile("|".join(map(re.escape, clean)) or "(?!)")
+        self._segments = SegmentCache[str](tokenizer.encode_prompts, _REMEMBERED_BYTES)
+        self._opening_text = functools.lru_cache(1024)(lambda token: tokenizer.decode([token]).lstrip())
 
-    def encode(self, text: str) -> tuple[int, ...]:
+    def encode(self, text: str) -> TokenIds:
         """As `Tokenizer.encode_prompt`. An agent sends its whole history each time, and most of it is known."""
-        pieces = self._before_opener.split(text)
-        digests = [hashlib.sha256(piece.encode(errors="surrogatepass")).digest() for piece in pieces]
-        with self._lock:
-            known = list(map(self._remembered.get, digests))
-        new = [index for index, ids in enumerate(known) if ids is None]
-        encoded = dict(zip(new, self._tokenizer.encode_prompts([pieces[index] for index in new]), strict=True))
-        with self._lock:
-            for index, ids in encoded.items():
-                if len(pieces[index]) >= _LEAST_REMEMBERED_CHARACTERS:
-                    self._remembered.put(digests[index], np.array(ids, np.int32))
-        each_piece = (encoded[index] if ids is None else ids.tolist() for index, ids in enumerate(known))
-        return tuple(itertools.chain.from_iterable(each_piece))
+        cuts = [0]
+        for end in [*map(re.Match.start, self._opener.finditer(text)), len(text)]:
+            while end - cuts[-1] > _SEGMENT_CHARACTERS and (
+                cut := self._tokenizer.find_cut(text, cuts[-1] + _SEGMENT_CHARACTERS, end)
+            ):
+                cuts.append(cut)
+            cuts.append(end)
+        return self._segments.ids([text[start:end] for start, end in itertools.pairwise(cuts)])
 
-    def boundaries(self, prompt: Sequence[int], conversation: Conversation) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def boundaries(self, prompt: TokenIds, conversation: Conversation) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Job's `boundaries` and `turns`. Each ends with a turn's opener, which is the same whatever follows."""
-        ids = np.array(prompt, np.int32)
-        starts = (np.flatnonzero(np.isin(ids, self._opener_ids)) + 1).tolist()
-        roles = [self._tokenizer.decode(prompt[start : start + _ROLE_TOKENS]).lstrip() for start in starts]
+        ids = prompt.array
+        starts = (np.flatnonzero(np.isin(ids, self._opener_ids, kind="sort")) + 1).tolist()
+        roles = [self._role(prompt, start) for start in starts]
         replies = [start for start, role in zip(starts, roles, strict=True) if role.startswith("assistant")]
         if not replies:
             return (), ()
@@ -63,6 +60,11 @@ class Turns:
         if conversation.messages[-1].role == "assistant":  # which is to be continued
             likely.add(len(prompt))
         return tuple(sorted(likely)), tuple(replies)
+
+    def _role(self, prompt: TokenIds, start: int) -> str:
+        """Enough of the text from there on to tell a role. That is one token, in most vocabularies."""
+        first = self._opening_text(prompt[start]) if start < len(prompt) else ""
+        return first if first in _ROLES else self._tokenizer.decode(prompt[start : start + _ROLE_TOKENS]).lstrip()
 
     def _find_marks(self, ids: np.ndarray, marks: Sequence[str]) -> Iterator[int]:
         """A text that is not found, or found too early, costs only a checkpoint."""

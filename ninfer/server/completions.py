@@ -15,6 +15,7 @@ from ninfer.server.fields import Fields, Json
 from ninfer.server.openai_fields import take_completion_fields
 from ninfer.server.wishes import Wishes
 from ninfer.server.writer import Part
+from ninfer.token_ids import TokenIds
 
 MAX_CHOICES = 2048  # prompts times n
 
@@ -40,6 +41,8 @@ def read(body: Fields, backend: Backend) -> Order:
 
 
 def _prompts(body: Fields) -> Sequence[RawPrompt]:
+    if isinstance(ids := body.json.get("prompt"), TokenIds):
+        return [ids]
     prompt = body.require("prompt", str, list)
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
         return [prompt]

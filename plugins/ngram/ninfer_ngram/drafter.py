@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ninfer.plugin import Batch, DraftContext, Drafter, Features, LiveSpan, program
-from ninfer_ngram.listings import unnumbered_listings
+from ninfer_ngram.listings import ListingReader
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 MAX_MATCH = 64  # longer matches count as this long
-_END = -1  # after each listing
 
 
 class CopyDrafter(Drafter):
@@ -19,18 +18,15 @@ class CopyDrafter(Drafter):
     every_round = False
 
     def __init__(self, context: DraftContext, min_match: int) -> None:
-        self._device, self._vocabulary = context.memory.device, context.vocabulary
+        self._device = context.memory.device
+        self._reader = ListingReader(context.vocabulary) if context.vocabulary else None
         self._drafts, self._min_match = context.drafts, min_match
         # For each slot: a count, then that many tokens of the prompt's listings as they read without line numbers.
         self._listings = context.memory.state((1 + context.memory.max_context,), np.int32, cached=False)
 
     def prepare(self, prompt: Sequence[int]) -> np.ndarray:
-        tokens: list[int] = []
-        if self._vocabulary:
-            for listing in unnumbered_listings(self._vocabulary.decode(prompt)):
-                tokens += [*self._vocabulary.encode(listing), _END]
-        tokens = tokens[1 - self._listings.shape[1] :]
-        return np.array([len(tokens), *tokens], np.int32)
+        tokens = self._reader.read(prompt)[1 - self._listings.shape[1] :] if self._reader else np.empty(0, np.int32)
+        return np.insert(tokens, 0, len(tokens))
 
     def admit(self, slot: int, prepared: np.ndarray) -> None:
         self._device.upload(self._listings[slot][: len(prepared)], prepared)

@@ -1,9 +1,53 @@
 """Finds files that a tool showed with line numbers. A model that rewrites one leaves the numbers out."""
 
+import itertools
 import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ninfer.plugin import SegmentCache, Vocabulary
+
+END = -1  # after each listing
 
 # As in `cat -n` and `grep -n`, and in the file viewers of Claude Code, Codex and opencode.
 _NUMBERED_LINE = re.compile(r"^ *L?(\d{1,9})([\t→|:])(.*\n?)", re.MULTILINE)
+_PLAIN_START = re.compile(r"[!-/:-KM-~]")  # no numbered line starts so
+
+_SEEN, _ENDS_LINE, _STARTS_PLAIN = 1, 2, 4  # a token's traits
+_SEGMENT_TOKENS = 256
+_REMEMBERED_BYTES = 32 << 20
+
+
+class ListingReader:
+    """Finds a prompt's listings in segments, of which it decodes only the new ones. Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._traits = np.zeros(vocabulary.size + 1, np.uint8)  # the last stands for every id that is no token
+        self._segments = SegmentCache[bytes](lambda segments: map(self._listed, segments), _REMEMBERED_BYTES)
+
+    def read(self, prompt: Sequence[int]) -> np.ndarray:
+        """The tokens of each listing without its numbers, and END after each."""
+        ids = np.asarray(prompt, np.int32)
+        traits = self._traits_of(ids)
+        # No listing goes on past the start of a line without a number. Each span of positions is cut at its first.
+        starts = np.flatnonzero((traits[:-1] & _ENDS_LINE > 0) & (traits[1:] & _STARTS_PLAIN > 0)) + 1
+        cuts = starts[np.diff(starts // _SEGMENT_TOKENS, prepend=0) > 0].tolist()
+        segments = [ids[start:end].tobytes() for start, end in itertools.pairwise([0, *cuts, len(ids)])]
+        return np.asarray(self._segments.ids(segments))
+
+    def _traits_of(self, ids: np.ndarray) -> np.ndarray:
+        if (traits := self._traits.take(ids, mode="clip")).all():
+            return traits
+        for token in np.unique(ids[traits == 0].clip(max=self._vocabulary.size)).tolist():
+            text = self._vocabulary.decode([token])
+            self._traits[token] = _SEEN | _ENDS_LINE * text.endswith("\n") | _STARTS_PLAIN * bool(_PLAIN_START.match(text))
+        return self._traits.take(ids, mode="clip")
+
+    def _listed(self, segment: bytes) -> list[int]:
+        listings = unnumbered_listings(self._vocabulary.decode(np.frombuffer(segment, np.int32).tolist()))
+        return [token for listing in listings for token in (*self._vocabulary.encode(listing), END)]
 
 
 def unnumbered_listings(text: str) -> list[str]:

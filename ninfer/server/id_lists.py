@@ -1,0 +1,50 @@
+"""Parses a completion's body whose prompt is a long list of token ids, going through only those that are new."""
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Iterator
+
+from ninfer.errors import PromptError
+from ninfer.segments import SegmentCache
+from ninfer.server.errors import ApiError
+from ninfer.server.fields import MAX_VALUES, Fields, parse_body
+
+_OPENING = re.compile(rb'"prompt"[ \t\r\n]*:[ \t\r\n]*\[')
+_SEGMENT_BYTES = 4096
+_REMEMBERED_BYTES = 64 << 20
+
+
+class IdListParser:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._segments = SegmentCache[bytes](lambda segments: map(_integers, segments), _REMEMBERED_BYTES)
+        self._placeholder = secrets.randbits(128)
+
+    def parse_body(self, data: bytes) -> Fields:
+        """As `fields.parse_body`, which is left every body that is at all unusual. The prompt may be TokenIds."""
+        if len(data) <= 2 * MAX_VALUES and (opening := _OPENING.search(data)):  # a value takes two bytes or more
+            start, end = opening.end(), data.find(b"]", opening.end())
+            if end - start > _SEGMENT_BYTES:
+                with contextlib.suppress(ValueError, PromptError, ApiError):
+                    ids = self._segments.ids(list(_segments(data, start, end)))
+                    body = parse_body(b"%b%d%b" % (data[:start], self._placeholder, data[end:]))
+                    if body.json.get("prompt") == [self._placeholder]:  # or that was some inner object's field
+                        return Fields(body.json | {"prompt": ids})
+        return parse_body(data)
+
+
+def _segments(data: bytes, start: int, end: int) -> Iterator[bytes]:
+    """Cuts at commas, which it drops. A longer list with the same start is cut at the same ones."""
+    while (comma := data.find(b",", start + _SEGMENT_BYTES, end)) >= 0:
+        yield data[start:comma]
+        start = comma + 1
+    yield data[start:end]
+
+
+def _integers(segment: bytes) -> list[int]:
+    if segment.translate(None, b"0123456789, \t\r\n") or not segment.strip():
+        raise ValueError("this is no run of token ids")
+    return json.loads(b"[%b]" % segment)
