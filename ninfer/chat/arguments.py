@@ -16,7 +16,6 @@ _TOKEN = re.compile(
 _CUT_MEMBER = re.compile(r'\s*+("[^"]*+"?\s*+:?\s*+)?[\w.+-]{0,24}')  # a key without its value, or half a literal
 _CLOSERS = {"{": "}", "[": "]"}
 _MAX_OPEN_BRACKETS = 100
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_arguments(value: object) -> Mapping[str, Any]:
@@ -47,9 +46,18 @@ def as_text(value: object) -> str:
         raise PromptError(f"messages must hold only JSON values: {error}") from None
 
 
+def has_surrogates(text: str) -> bool:
+    try:
+        if not text.isascii():
+            text.encode()  # several times as fast as a search
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 def replace_surrogates(text: str) -> str:
     """Replaces each lone surrogate with U+FFFD. JavaScript leaves one when it cuts a string inside an emoji."""
-    if text.isascii() or not _SURROGATE.search(text):
+    if not has_surrogates(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -1,6 +1,7 @@
 """The one conversation type that every front end translates to."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ MediaKind = Literal["image", "video", "audio"]
 MEDIA_NAMES = {"image": "an image", "video": "a video", "audio": "a sound"}
 
 _MAX_JSON_DEPTH = 100  # far beyond any real schema, and far within Python's recursion limit
+_TEXTS = operator.attrgetter("content", "reasoning", "tool_call_id")
 
 
 @attrs.frozen
@@ -61,6 +63,9 @@ class Message:
     @classmethod
     def of(cls, role: Role, parts: Iterable[Part | Notice], tool_call_id: str | None = None) -> "Message":
         """Texts that stand together are joined with nothing between them. Only user and tool messages take media."""
+        parts = list(parts)
+        if len(texts := [part for part in parts if type(part) is str]) == len(parts):
+            return cls(role, "".join(texts), tool_call_id=tool_call_id)
         return cls(role, "", tool_call_id=tool_call_id).with_parts(parts)
 
     def with_parts(self, parts: Iterable[Part | Notice]) -> "Message":
@@ -130,17 +135,21 @@ class Conversation:
     def map_text(self, change: Callable[[str], str]) -> "Conversation":
         """The conversation with `change` applied to every string that its author chose, JSON keys included."""
 
-        def visit(value: Any) -> Any:
-            return map_strings(value, change)
+        def optional(text: str | None) -> str | None:
+            return text and change(text)
+
+        def call(each: ToolCall) -> ToolCall:
+            return ToolCall(change(each.name), map_strings(each.arguments, change), optional(each.id))
 
         def turn(message: Message) -> Message:
-            calls = (ToolCall(visit(call.name), visit(call.arguments), visit(call.id)) for call in message.tool_calls)
-            content, reasoning = visit(message.content), visit(message.reasoning)
-            mixed = (change(part) if isinstance(part, str) else part for part in message.mixed)
-            call_id = visit(message.tool_call_id)
-            return Message(message.role, content, reasoning, tuple(calls), call_id, tuple(mixed), message.notices)
+            texts = change(message.content), optional(message.reasoning), optional(message.tool_call_id)
+            if not (message.tool_calls or message.mixed) and texts == _TEXTS(message):
+                return message
+            calls = tuple(map(call, message.tool_calls))
+            mixed = tuple([change(part) if isinstance(part, str) else part for part in message.mixed])
+            return Message(message.role, texts[0], texts[1], calls, texts[2], mixed, message.notices)
 
-        tools = (attrs.evolve(tool, definition=visit(tool.definition)) for tool in self.tools)
+        tools = (attrs.evolve(tool, definition=map_strings(tool.definition, change)) for tool in self.tools)
         return Conversation(tuple(map(turn, self.messages)), tuple(tools))
 
 
@@ -150,10 +159,10 @@ def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
         raise PromptError(f"a tool, a call or a template variable is nested over {_MAX_JSON_DEPTH} deep; flatten it")
     if isinstance(value, str):
         return change(value)
-    if isinstance(value, Mapping):
+    if value is None or isinstance(value, (int, float)):
+        return value
+    if isinstance(value, (dict, Mapping)):
         return {map_strings(key, change): map_strings(item, change, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [map_strings(item, change, depth + 1) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
     raise PromptError(f"tools and arguments must be JSON, which cannot hold a {type(value).__name__}")

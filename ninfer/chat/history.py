@@ -21,12 +21,13 @@ class _Exchange:
     others: list[Message] = attrs.field(factory=list)
 
     def messages(self) -> list[Message]:
-        calls = self.turn.tool_calls if self.turn else ()
+        if not (self.turn and (calls := self.turn.tool_calls)):
+            return [self.turn, *self.others] if self.turn else self.others
         # Calls and results without ids pair up in order, after those that have one.
         waiting = [index for index, found in enumerate(self.results) if not found][::-1]
         others = []
         for message in self.others:
-            if message.role != "tool" or not calls:
+            if message.role != "tool":
                 others.append(message)
             elif waiting and not (message.tool_call_id and calls[waiting[-1]].id):
                 self.results[waiting.pop()].append(message)
@@ -36,7 +37,7 @@ class _Exchange:
             _merge(_without_repeats(found)) if found else Message.of("tool", [_NO_RESULT], call.id)
             for call, found in zip(calls, self.results, strict=True)
         ]
-        return [self.turn, *answers, *others] if self.turn else others
+        return [self.turn, *answers, *others]
 
 
 def pair_results(messages: Sequence[Message]) -> tuple[Message, ...]:

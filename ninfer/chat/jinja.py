@@ -7,13 +7,16 @@ from datetime import datetime
 from typing import Any
 
 import jinja2
-from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, runtime, sandbox, utils
 
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.tokenizer import QUOTE
 from ninfer.errors import CheckpointError, OptionError, PromptError
 
 _OWN_VARIABLES = frozenset({"messages", "tools", "documents", "add_generation_prompt", "raise_exception"})
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_TEMPLATES_OWN = (utils.Namespace, runtime.LoopContext)
+_DATA = (bool, int, str, dict)
 
 
 class JinjaTemplate:
@@ -21,9 +24,7 @@ class JinjaTemplate:
 
     def __init__(self, source: str, origin: str, named_tokens: Mapping[str, str]) -> None:
         """`origin` names the source in messages. `named_tokens` are variables such as bos_token."""
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(named_tokens, strftime_now=lambda pattern: datetime.now().strftime(pattern))
         try:
@@ -83,6 +84,18 @@ class JinjaTemplate:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise PromptError(f"{self._origin} failed on this conversation: {error}") from error
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Gives the sandbox's own answers, with fast paths for what a template does for each message of a history."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind in _TEMPLATES_OWN and attribute[:1] != "_" and type(value := getattr(obj, attribute, None)) in _DATA:
+            return value
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(ext.Extension):

@@ -24,6 +24,11 @@ Piece = Part | Notice
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)}
 _ROLES |= {"human": "user", "model": "assistant", "ai": "assistant", "function": "tool", "ipython": "tool"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thinking_blocks")
+_PLAIN_KEYS = {role: {"role", "content"} for role in ("system", "developer", "user")} | {
+    "assistant": {"role", "content", "reasoning_content", "tool_calls"},
+    "tool": {"role", "content", "tool_call_id", "name"},
+}
+_PLAIN_TEXT = (str, type(None))
 
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
@@ -47,6 +52,8 @@ class MessageReader:
 
     def turns(self, message: Object, where: str) -> list[Message]:
         """Returns the message's own turn, and a tool turn for each result among its parts."""
+        if plain := _plain_turn(message):
+            return [plain]
         name = as_text(message.get("role"))
         role = _ROLES.get(name.strip().lower(), "user")
         blocks = list(entries(message.get("content"), f"{where}.content"))
@@ -166,6 +173,19 @@ class MessageReader:
         return [*lines, Notice.instead_of("a file", "only plain text can be read", where) if text is None else text]
 
 
+def _plain_turn(message: Object) -> Message | None:
+    """A fast path for what a long history is mostly made of: a message as Chat Completions has it, with only text."""
+    role, content = message.get("role"), message.get("content")
+    if not (isinstance(role, str) and role in _PLAIN_KEYS and message.keys() <= _PLAIN_KEYS[role]):
+        return None
+    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
+    if type(content) not in _PLAIN_TEXT or type(reasoning) not in _PLAIN_TEXT or not isinstance(calls, list | None):
+        return None
+    made = tuple([_call(call) for call in calls if isinstance(call, Mapping)]) if calls else ()
+    answered = call_id(message, "tool_call_id") if role == "tool" else None
+    return Message(_ROLES[role], content or "", reasoning, made, answered)
+
+
 def entries(value: object, where: str) -> Iterator[tuple[str, Any]]:
     """Yields a list's entries, or a lone value, each with its field. Nulls are skipped."""
     if isinstance(value, list | tuple):
@@ -175,7 +195,7 @@ def entries(value: object, where: str) -> Iterator[tuple[str, Any]]:
 
 
 def type_of(part: object) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else None
+    kind = part.get("type") if isinstance(part, (dict, Mapping)) else None
     return kind if isinstance(kind, str) else ""
 
 
@@ -201,11 +221,14 @@ def _text_in(part: Object) -> str:
 
 
 def _first(holder: Object, *keys: str) -> Any:
-    return next((holder[key] for key in keys if holder.get(key) not in (None, "")), None)
+    for key in keys:
+        if (value := holder.get(key)) not in (None, ""):
+            return value
+    return None
 
 
 def _is_call(block: object) -> bool:
-    return type_of(block).endswith("tool_use") or type_of(block) == "tool_call"
+    return (kind := type_of(block)).endswith("tool_use") or kind == "tool_call"
 
 
 def _is_result(block: object) -> bool:

@@ -293,7 +293,7 @@ def _stop_tokens(checkpoint: Checkpoint, template: Template, tokenizer: Tokenize
 
 def _split_inline_reasoning(message: Message, markup: ThinkingMarkup) -> Message:
     """Some clients replay a turn with its reasoning still in the text, where quoting would hide it."""
-    if message.role != "assistant" or message.reasoning is not None:
+    if message.role != "assistant" or message.reasoning is not None or markup.end not in message.content:
         return message
     opened = re.match(r"\s*" + re.escape(markup.start), message.content)
     end = markup.end if opened else f"\n{markup.end}\n\n"

@@ -18,6 +18,8 @@ _ROLES = ("system", "user", "assistant")
 _ROLE_TOKENS = 10  # enough for a role's name, even a byte at a time
 _MARK_CHARACTERS = 1000  # at the end of a marked text, by which it is found in the prompt
 _UNSTABLE_TOKENS = 2  # at either end of that, which may merge with what is beside them
+_LONG_HISTORY, _SHORT_TURN = 4096, 1024  # tokens
+_CLOSING_TOKENS = 16  # between a mark on the last message and the reply
 
 
 class Turns:
@@ -48,7 +50,11 @@ class Turns:
         """Job's `boundaries` and `turns`. Each ends with a turn's opener, which is the same whatever follows."""
         ids = prompt.array
         starts = (np.flatnonzero(np.isin(ids, self._opener_ids, kind="sort")) + 1).tolist()
-        roles = [self._role(prompt, start) for start in starts]
+        firsts = map(self._opening_text, ids.take(starts, mode="clip").tolist())  # most vocabularies have whole roles
+        roles = [
+            first if first in _ROLES else self._tokenizer.decode(prompt[start : start + _ROLE_TOKENS]).lstrip()
+            for start, first in zip(starts, firsts, strict=True)
+        ]
         replies = [start for start, role in zip(starts, roles, strict=True) if role.startswith("assistant")]
         if not replies:
             return (), ()
@@ -59,12 +65,9 @@ class Turns:
         likely = {instructed, rewritable, replies[-1], *self._find_marks(ids, conversation.cache_marks)}
         if conversation.messages[-1].role == "assistant":  # which is to be continued
             likely.add(len(prompt))
+        elif _is_short_and_replayed(ids, replies):
+            likely = {each for each in likely if each < replies[-1] - _CLOSING_TOKENS} | {len(prompt)}
         return tuple(sorted(likely)), tuple(replies)
-
-    def _role(self, prompt: TokenIds, start: int) -> str:
-        """Enough of the text from there on to tell a role. That is one token, in most vocabularies."""
-        first = self._opening_text(prompt[start]) if start < len(prompt) else ""
-        return first if first in _ROLES else self._tokenizer.decode(prompt[start : start + _ROLE_TOKENS]).lstrip()
 
     def _find_marks(self, ids: np.ndarray, marks: Sequence[str]) -> Iterator[int]:
         """A text that is not found, or found too early, costs only a checkpoint."""
@@ -74,3 +77,14 @@ class Turns:
             if tail and (at := haystack.find(np.array(tail, ids.dtype).tobytes(), found * ids.itemsize)) >= 0:
                 found = at // ids.itemsize + len(tail)
                 yield found
+
+
+def _is_short_and_replayed(ids: np.ndarray, replies: Sequence[int]) -> bool:
+    """Whether to bet that the next prompt has all of this one, since the last reply came back opened as this one is.
+
+    A checkpoint at the prompt's end saves a pass over the weights. Losing the bet costs this short turn's prefill.
+    """
+    if len(ids) < _LONG_HISTORY or len(replies) < 2 or replies[-1] - replies[-2] > _SHORT_TURN:
+        return False
+    opening = ids[replies[-1] :]
+    return np.array_equal(ids[replies[-2] :][: len(opening)], opening)

@@ -2,11 +2,11 @@
 
 import json
 import math
-import re
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ninfer.chat.arguments import has_surrogates
 from ninfer.server.errors import ApiError
 
 MAX_DEPTH = 128  # far within Python's recursion limit, which parsing, echoing and rendering must all respect
@@ -14,8 +14,6 @@ MAX_VALUES = 2_000_000  # parsing holds the GIL and takes memory for each, and n
 MAX_OBJECTS = 32_768  # in one list, such as the messages; a template takes seconds over more
 
 Json = dict[str, Any]
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _KIND_NAMES = {
     bool: "a boolean",
@@ -124,7 +122,7 @@ def portable(value: Any) -> Any:
     A lone surrogate, which JavaScript leaves when it cuts a text inside an emoji, becomes U+FFFD. Infinity becomes the
     largest float, so it still loses to every other limit. NaN becomes text, which a numeric field refuses by name.
     """
-    if isinstance(value, str) and _SURROGATE.search(value):
+    if isinstance(value, str) and has_surrogates(value):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else math.copysign(sys.float_info.max, value)
@@ -140,7 +138,7 @@ def _is_portable(document: Any) -> bool:
         below: list[Any] = []
         for value in level:
             if isinstance(value, str):
-                sound = sound and (value.isascii() or not _SURROGATE.search(value))
+                sound = sound and (value.isascii() or not has_surrogates(value))
             elif isinstance(value, dict):
                 below += value.keys()
                 below += value.values()
