@@ -198,7 +198,9 @@ class Prompter:
         given = given if isinstance(given, TokenIds) else tuple(given)
         with contextlib.suppress(PromptError):
             ids = TokenIds(given)
-            has_booleans = ids is not given and bool in {type(given[at]) for at in np.flatnonzero(ids.array < 2).tolist()}
+            has_booleans = ids is not given and bool in {
+                type(given[at]) for at in np.flatnonzero(ids.array < 2).tolist()
+            }
             if not has_booleans and ((ids.array >= 0) & (ids.array < self.tokenizer.size)).all():
                 return ids
         raise PromptError(f"a prompt's token ids must be integers from 0 to {self.tokenizer.size - 1}")

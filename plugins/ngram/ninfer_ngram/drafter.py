@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ninfer.plugin import Batch, DraftContext, Drafter, Features, LiveSpan, program
-from ninfer_ngram.listings import ListingReader
+from ninfer_ngram.listings import END, ListingReader
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 MAX_MATCH = 64  # longer matches count as this long
@@ -57,14 +57,14 @@ class CopyDrafter(Drafter):
         copied = np.resize(history[end:], self._drafts) if length >= listed_length else listings[listed_end:]
         slot["filled"], slot["confidence"] = known, max(length, listed_length) / MAX_MATCH
         for position, token in enumerate(copied[: self._drafts], start=known):
-            if token == _END:
+            if token == END:
                 break
             table.offer_draft(span.slot, position, token)
 
 
 def _longest_match(source: np.ndarray, history: np.ndarray) -> tuple[int, int]:
     """(length, end) such that source[:end] and the history end in the same `length` tokens, and a token follows."""
-    ends, best = np.flatnonzero(source[1:] != _END) + 1, (0, 0)
+    ends, best = np.flatnonzero(source[1:] != END) + 1, (0, 0)
     for length in range(1, min(MAX_MATCH, len(history)) + 1):
         ends = ends[ends >= length]
         ends = ends[source[ends - length] == history[-length]]

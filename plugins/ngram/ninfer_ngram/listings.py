@@ -42,7 +42,9 @@ class ListingReader:
             return traits
         for token in np.unique(ids[traits == 0].clip(max=self._vocabulary.size)).tolist():
             text = self._vocabulary.decode([token])
-            self._traits[token] = _SEEN | _ENDS_LINE * text.endswith("\n") | _STARTS_PLAIN * bool(_PLAIN_START.match(text))
+            self._traits[token] = (
+                _SEEN | _ENDS_LINE * text.endswith("\n") | _STARTS_PLAIN * bool(_PLAIN_START.match(text))
+            )
         return self._traits.take(ids, mode="clip")
 
     def _listed(self, segment: bytes) -> list[int]:

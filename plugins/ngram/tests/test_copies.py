@@ -13,8 +13,9 @@ import ninfer
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.engine.messages import Job
 from ninfer.plugin import OptionError, SequenceMemory
+from ninfer_ngram import listings as listings_module
 from ninfer_ngram.drafter import CopyDrafter
-from ninfer_ngram.listings import unnumbered_listings
+from ninfer_ngram.listings import ListingReader, unnumbered_listings
 
 CODE = "def f(x):\n    return x\n\n# 3: done\n"
 
@@ -99,3 +100,41 @@ def test_a_numbered_tool_result_is_copied_without_its_numbers(tiny_dense, golden
 def test_flags_that_would_do_nothing_are_refused(small_llama, options, message):
     with pytest.raises(OptionError, match=message):
         plan_for(None, small_llama, **options)
+
+
+class Characters:
+    """A vocabulary that notes how many tokens it decodes."""
+
+    size, decoded = 128, 0
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        self.decoded += len(ids)
+        return bytes(each for each in ids if each < self.size).decode()
+
+
+def test_listings_are_found_in_segments_as_in_the_whole(monkeypatch):
+    monkeypatch.setattr(listings_module, "_SEGMENT_TOKENS", 4)
+    rng, vocabulary = np.random.default_rng(0), Characters()
+    reader, found = ListingReader(vocabulary), 0
+    for _ in range(300):
+        lines = [
+            rng.choice([f"{number}\tx\n", f" {number}| y\n", f"L{number}:\n", "z\n", "\n", "z"]) for number in range(30)
+        ]
+        prompt = vocabulary.encode("".join(lines))
+        prompt.insert(rng.integers(len(prompt)), 500)  # a padding row of the head
+        whole = unnumbered_listings(vocabulary.decode(prompt))
+        assert reader.read(prompt).tolist() == [token for each in whole for token in (*vocabulary.encode(each), -1)]
+        found += len(whole)
+    assert found > 300
+
+
+def test_only_the_new_part_of_a_history_is_decoded():
+    vocabulary = Characters()
+    reader = ListingReader(vocabulary)
+    history = vocabulary.encode("".join(f"File {number}\n1\ta\n2\tb\n" for number in range(3000)))
+    reader.read(history[:-20])
+    vocabulary.decoded = 0
+    assert reader.read(history).tolist() == [*b"a\nb\n", -1] * 3000 and 0 < vocabulary.decoded < 600

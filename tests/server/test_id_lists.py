@@ -1,0 +1,57 @@
+"""A prompt of token ids is parsed a segment at a time: to what the whole gives, and only where it is new."""
+
+import json
+import random
+
+import pytest
+
+from ninfer.server import id_lists
+from ninfer.server.errors import ApiError
+from ninfer.server.fields import parse_body
+from ninfer.token_ids import TokenIds
+
+SHAPES = [
+    '{"prompt": [%s], "n": 1}',
+    '{"a": "x", "prompt"\n:[%s]}',
+    '{"a": {"prompt": [%s]}, "prompt": [1]}',
+    '{"prompt": [%s], "prompt": "later"}',
+    '{"a\\"prompt": [%s]}',
+    '{"prompt": [%s], }',
+    '[{"prompt": [%s]}]',
+]
+FAULTS = ["", ",", "01", "-1", "1.5", "1e3", "true", '"]"', "[1]", "1 2", str(2**31), "\x0b1", "١"]  # noqa: RUF001
+
+
+def outcome(parse, data):
+    try:
+        body = parse(data).json
+    except ApiError as error:
+        return error.message
+    return json.dumps(body, default=list)
+
+
+def test_every_body_reads_as_it_does_whole(monkeypatch):
+    monkeypatch.setattr(id_lists, "_SEGMENT_BYTES", 5)
+    rng, parser = random.Random(0), id_lists.IdListParser()
+    for _ in range(3000):
+        entries = [
+            rng.choice(FAULTS) if rng.random() < 0.05 else str(rng.randrange(200)) for _ in range(rng.randrange(12))
+        ]
+        data = (rng.choice(SHAPES) % rng.choice([",", ", ", " ,\n"]).join(entries)).encode()
+        assert outcome(parser.parse_body, data) == outcome(parse_body, data), data
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """Each segment that is parsed."""
+    integers, segments = id_lists._integers, []
+    monkeypatch.setattr(id_lists, "_integers", lambda segment: segments.append(segment) or integers(segment))
+    return segments
+
+
+def test_only_the_new_ids_are_parsed(parsed):
+    parser, ids = id_lists.IdListParser(), list(range(50_000))
+    parser.parse_body(json.dumps({"prompt": ids[:-20]}).encode())
+    parsed.clear()
+    prompt = parser.parse_body(json.dumps({"seed": 1, "prompt": ids}).encode()).json["prompt"]
+    assert isinstance(prompt, TokenIds) and list(prompt) == ids and 0 < len(b"".join(parsed)) < 4500
