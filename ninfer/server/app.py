@@ -15,6 +15,7 @@ from ninfer.server.backend import Backend, Order
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
 from ninfer.server.fields import Fields, Json, describe, parse_body
 from ninfer.server.gate import Gate
+from ninfer.server.id_lists import IdListParser
 from ninfer.server.journal import Entry, Journal, log_refusal
 from ninfer.server.response_store import ResponseStore
 from ninfer.server.screen import screen
@@ -119,6 +120,7 @@ class _Routes:
         self._journal = journal
         options = backend.options
         self._store = ResponseStore(options.response_store_max_records, options.response_store_max_mib << 20)
+        self._id_lists = IdListParser(backend.service.plan.max_context)
         self._model = _describe_model(backend.model_id, backend.service.plan.max_context)
 
     def on_get_health(self, request: Request, response: Response) -> None:
@@ -206,16 +208,14 @@ class _Routes:
         if (encoding := request.get_header("Content-Encoding") or "identity").lower() != "identity":
             message = f"the body's Content-Encoding is {describe(encoding)}; send it uncompressed"
             raise ApiError(415, message, param="Content-Encoding")
-        return parse_body(self._screened(request))
-
-    def _screened(self, request: Request) -> bytes:
-        """Takes the body out of waitress's buffer, without a copy."""
-        with request.stream as buffer:
+        with request.stream as buffer:  # takes the body out of waitress's buffer, without a copy
             data = buffer.getvalue() if isinstance(buffer, io.BytesIO) else buffer.read()
         request.context.body_bytes = len(data)
+        if request.path == "/v1/completions" and (body := self._id_lists.parse_body(data)):
+            return body
         service, fields = self._backend.service, _PROMPT_FIELDS[_COUNTED_ROUTE.get(request.path, request.path)]
         screen(data, fields, service.prompter.tokenizer, service.plan.max_context, request.path in _COUNTED_ROUTE)
-        return data
+        return parse_body(data)
 
 
 def _describe_model(model_id: str, max_context: int) -> Json:

@@ -13,19 +13,21 @@ from ninfer.server.fields import MAX_VALUES, Fields, parse_body
 
 _OPENING = re.compile(rb'"prompt"[ \t\r\n]*:[ \t\r\n]*\[')
 _SEGMENT_BYTES = 4096
+_BYTES_AN_ID = 8  # six digits, a comma and a space
 _REMEMBERED_BYTES = 64 << 20
 
 
 class IdListParser:
     """Safe to share between threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_context: int) -> None:
+        self._max_bytes = min(_BYTES_AN_ID * max_context, 2 * MAX_VALUES)  # a value takes two bytes or more
         self._segments = SegmentCache[bytes](lambda segments: map(_integers, segments), _REMEMBERED_BYTES)
         self._placeholder = secrets.randbits(128)
 
-    def parse_body(self, data: bytes) -> Fields:
-        """As `fields.parse_body`, which is left every body that is at all unusual. The prompt may be TokenIds."""
-        if len(data) <= 2 * MAX_VALUES and (opening := _OPENING.search(data)):  # a value takes two bytes or more
+    def parse_body(self, data: bytes) -> Fields | None:
+        """As `fields.parse_body`, but with the prompt as TokenIds. It gives None for a short, huge or odd body."""
+        if len(data) <= self._max_bytes and (opening := _OPENING.search(data)):
             start, end = opening.end(), data.find(b"]", opening.end())
             if end - start > _SEGMENT_BYTES:
                 with contextlib.suppress(ValueError, PromptError, ApiError):
@@ -33,7 +35,7 @@ class IdListParser:
                     body = parse_body(b"%b%d%b" % (data[:start], self._placeholder, data[end:]))
                     if body.json.get("prompt") == [self._placeholder]:  # or that was some inner object's field
                         return Fields(body.json | {"prompt": ids})
-        return parse_body(data)
+        return None
 
 
 def _segments(data: bytes, start: int, end: int) -> Iterator[bytes]:

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
+from support.serving import COMPLETIONS
 
 from ninfer.server import id_lists
-from ninfer.server.errors import ApiError
 from ninfer.server.fields import parse_body
 from ninfer.token_ids import TokenIds
 
@@ -22,23 +22,18 @@ SHAPES = [
 FAULTS = ["", ",", "01", "-1", "1.5", "1e3", "true", '"]"', "[1]", "1 2", str(2**31), "\x0b1", "١"]  # noqa: RUF001
 
 
-def outcome(parse, data):
-    try:
-        body = parse(data).json
-    except ApiError as error:
-        return error.message
-    return json.dumps(body, default=list)
-
-
 def test_every_body_reads_as_it_does_whole(monkeypatch):
     monkeypatch.setattr(id_lists, "_SEGMENT_BYTES", 5)
-    rng, parser = random.Random(0), id_lists.IdListParser()
+    rng, parser, taken = random.Random(0), id_lists.IdListParser(1000), 0
     for _ in range(3000):
         entries = [
             rng.choice(FAULTS) if rng.random() < 0.05 else str(rng.randrange(200)) for _ in range(rng.randrange(12))
         ]
         data = (rng.choice(SHAPES) % rng.choice([",", ", ", " ,\n"]).join(entries)).encode()
-        assert outcome(parser.parse_body, data) == outcome(parse_body, data), data
+        if body := parser.parse_body(data):
+            assert json.dumps(body.json, default=list) == json.dumps(parse_body(data).json), data
+            taken += 1
+    assert taken > 300
 
 
 @pytest.fixture
@@ -50,8 +45,15 @@ def parsed(monkeypatch):
 
 
 def test_only_the_new_ids_are_parsed(parsed):
-    parser, ids = id_lists.IdListParser(), list(range(50_000))
+    parser, ids = id_lists.IdListParser(60_000), list(range(50_000))
     parser.parse_body(json.dumps({"prompt": ids[:-20]}).encode())
     parsed.clear()
     prompt = parser.parse_body(json.dumps({"seed": 1, "prompt": ids}).encode()).json["prompt"]
     assert isinstance(prompt, TokenIds) and list(prompt) == ids and 0 < len(b"".join(parsed)) < 4500
+
+
+def test_the_route_reads_and_checks_a_long_list(served, parsed):
+    ids = served.service.prompter.tokenizer.encode(text := "A long prompt. " * 150)
+    assert served.ok(COMPLETIONS, {"prompt": ids, "max_tokens": 1, "echo": True})["choices"][0]["text"].startswith(text)
+    assert parsed and served.prompt == text
+    assert served.post(COMPLETIONS, {"prompt": [*ids, 10**6]}).status == 400
