@@ -65,7 +65,7 @@ class Stream:
         return len(self._reader.token_ids)
 
     @property
-    def prompt(self) -> tuple[int, ...]:
+    def prompt(self) -> Sequence[int]:
         return self._job.prompt
 
     def prompt_logprobs(self) -> list[Logprob]:

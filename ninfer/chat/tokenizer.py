@@ -136,10 +136,7 @@ class Tokenizer:
 
     def _knows_word_starts(self) -> bool:
         """Whether no token, and no step of the normalizer, can reach across a _WORD_START."""
-        normalizer, splitter = (
-            json.loads(step.__getstate__()) if step else {}
-            for step in (self._library.normalizer, self._library.pre_tokenizer)
-        )
+        normalizer, splitter = _as_json(self._library.normalizer), _as_json(self._library.pre_tokenizer)
         if any(token.lstrip or token.rstrip or re.search(r"\s", token.text) for token in self._added.values()):
             return False
         match splitter.get("pretokenizers"):
@@ -192,6 +189,11 @@ def _load(checkpoint: Checkpoint) -> Any:
     library.no_truncation()
     library.no_padding()
     return library
+
+
+def _as_json(step: Any) -> dict[str, Any]:
+    """A normalizer or a pre-tokenizer, as tokenizer.json has it."""
+    return json.loads(step.__getstate__()) if step else {}
 
 
 def _configured_tokens(config: Mapping[str, Any]) -> dict[int, AddedToken]:
