@@ -112,10 +112,10 @@ def test_a_models_own_zeros_are_no_damage(tmp_path, scheme):
     verify(convert(model, tmp_path / "m.ninfer", "--weights", scheme, checksums=False) if scheme else model)
 
 
-def test_columns_of_padding_are_no_damage(tmp_path):
+def test_columns_of_padding_and_an_identity_are_no_damage(tmp_path):
     wide = np.random.default_rng(0).standard_normal((64, 4000), np.float32)
     wide[:, 2500:] = wide[10:12] = 0
-    verify(checkpoints.write(tmp_path / "model", {}, {"down_proj.weight": wide}))
+    verify(checkpoints.write(tmp_path / "model", {}, {"a.weight": wide, "b.weight": np.eye(1100, dtype="f4")}))
 
 
 def test_any_changed_byte_of_a_file_that_we_wrote_is_found(small_qwen, tmp_path):

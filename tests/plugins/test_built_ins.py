@@ -174,6 +174,7 @@ class TestDFlash(testing.ProposerSuite):
         config, tensors = checkpoints.dflash2()
         config["architectures"] = ["DFlashDraftModel"]
         config["dflash_config"] = {key: config["dflash_config"][key] for key in ("target_layer_ids", "mask_token_id")}
+        tensors = {name: each for name, each in tensors.items() if "_conv." not in name and "selector" not in name}
         return {"model": small_qwen, "draft_model": checkpoints.write(tmp_path / "drafter", config, tensors)}
 
 
