@@ -94,10 +94,10 @@ def _cuts_a_row(data: np.ndarray, run: range, extent: Extent, byte: int) -> bool
     start, stop = max(row_start, run.start), min(row_start + extent.row_bytes, run.stop)
     if stop - start <= _SLACK or stop - start == extent.row_bytes or row_start < 0:
         return False
-    inner = slice(_SLACK * (start == run.start), -_SLACK if stop == run.stop else None)
+    start, stop = start + _SLACK * (start == run.start), stop - _SLACK * (stop == run.stop)
     for shift in (-extent.row_bytes, extent.row_bytes):
         is_in_matrix = max(extent.start, 0) <= start + shift and stop + shift <= min(extent.stop, len(data))
         is_outside_run = stop + shift <= run.start or start + shift >= run.stop
-        if is_in_matrix and is_outside_run and not data[start + shift : stop + shift][inner].any():
+        if is_in_matrix and is_outside_run and not data[start + shift : stop + shift].any():
             return False
     return True
