@@ -1,6 +1,7 @@
 """What a short turn after a long, cached history costs before its first token, in counts."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -26,6 +27,14 @@ def test_the_write_back_follows_the_first_token(model):
             assert shelves.last_transfer is before
             loop.step()
         assert not request.ended and 599 in [each.position for each in shelves.ram.checkpoints]
+
+
+def test_a_turn_does_not_wait_for_the_write_back_of_the_one_before(model):
+    stalled = SlowCopier(types.SimpleNamespace(random=lambda: 1))  # it copies only when it is waited for
+    with open_loop(model, stalled, max_context=2048, host_context_mib=1) as loop:
+        finish(loop, submit(loop, history := text(500, 0)))
+        write_back = loop.cache.shelves.last_transfer
+        assert finish(loop, submit(loop, history + text(100, 1)))[0].tokens == 499 and not write_back.done()
 
 
 def test_a_checkpoint_that_is_evicted_before_the_first_token_still_reaches_ram(model):

@@ -90,10 +90,12 @@ class ContextCache:
         origin, tier = self._best(match), None
         state = self._gpu.lease([origin] if origin else [])
         pages = self._gpu.lease(origin.path()[:-1] if origin else [])
+        in_ram = self._ram.lease(origin.path() if origin and not state else [])  # making room may write others back
         borrowed = {page.position // PAGE_TOKENS - 1: self._gpu.pages[page][0] for page in pages}
         if not scheduler.admit(sequence, borrowed):
             if scheduler.running:
                 self._gpu.release([*pages, *state])
+                self._ram.release(in_ram)
                 return False
             # Only the origin's state is in its way. Once that is in the slot, it can have those pages too.
             scheduler.reclaim(1)
@@ -103,6 +105,7 @@ class ContextCache:
             tier = "disk" if origin is sequence.recalled else "gpu" if state else "ram"
             self._restore(sequence, origin)
             self._gpu.release(state)
+            self._ram.release(in_ram)
             scheduler.can_grow()
             scheduler.grow(sequence)
         if sequence.keys:
@@ -125,7 +128,7 @@ class ContextCache:
             missing = self._donate(sequence, pages)
             on_gpu, in_ram = ([tier.pages[node][0] for node in missing] for tier in (self._gpu, self._ram))
             pairs = (OnGpu(on_gpu), InRam(in_ram)), (state, InRam(self._ram.pages[origin]))
-            sequence.arrival = self.shelves.transfer([*missing, origin], *pairs)
+            sequence.arrival = self.shelves.fetch([*missing, origin], *pairs)
         sequence.is_arriving = sequence.arrival is not None
 
     def _plan(self, sequence: CachedSequence, match: Match, origin: Checkpoint | None) -> None:

@@ -23,6 +23,8 @@ class Shelves:
         self.now = 0  # requests that have started; checkpoints age by this clock
         self.last_transfer = Transfer()  # transfers run in order
         self._in_transit: dict[Node, Transfer] = {}
+        self._last_fetch = Transfer()
+        self._fetched: set[Node] = set()  # by fetches that may not have ended
         self._dirty: list[Checkpoint] = []  # new on the GPU, and yet to be offered to RAM
 
     def in_memory(self, checkpoint: Checkpoint) -> bool:
@@ -92,10 +94,17 @@ class Shelves:
         self._in_transit.update(dict.fromkeys(nodes, self.last_transfer))
         return self.last_transfer
 
+    def fetch(self, nodes: list[Node], *pairs: tuple[Place, Place]) -> Transfer:
+        """A transfer from RAM, before whose end nobody may read the nodes' pages."""
+        if self._last_fetch.done():
+            self._fetched.clear()
+        self._last_fetch = self.transfer(nodes, *pairs)
+        self._fetched.update(nodes)
+        return self._last_fetch
+
     def pending(self, nodes: Iterable[Node]) -> Transfer | None:
-        """A transfer after which none uses these nodes, or None if none does now."""
-        transfers = {id(transfer): transfer for transfer in filter(None, map(self._in_transit.get, nodes))}
-        return None if all(transfer.done() for transfer in transfers.values()) else self.last_transfer
+        """A fetch after which these nodes can be read, or None if they can be now. A write-back only reads them too."""
+        return None if self._last_fetch.done() or self._fetched.isdisjoint(nodes) else self._last_fetch
 
     def _before_reuse(self, node: Node) -> None:
         if (transfer := self._in_transit.pop(node, None)) and not transfer.done():
