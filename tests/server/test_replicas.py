@@ -155,6 +155,8 @@ def test_refusals_come_through(cluster):
     assert cluster.post(CHAT, b" " * (2**20 + 1), KEY).error["code"] == "request_too_large"
     assert (cluster.get("/").status, cluster.get("/health").status) == (200, 200)
     assert cluster.request("HEAD", "/health").status == 200
+    assert cluster.post(CHAT, asking(CHAT), KEY | {"Origin": "null"}).error["code"] == "origin_not_allowed"
+    assert cluster.get("/v1/models", KEY | {"Origin": cluster.url}).status == 200
 
 
 @pytest.mark.parametrize("streamed", [False, True])
