@@ -111,7 +111,7 @@ class _Middleware:
             response.status, response.complete = falcon.HTTP_204, True
 
     def process_response(self, request: Request, response: Response, resource: object, succeeded: bool) -> None:
-        heap.trim_after(request.context.get("body_bytes", 0))
+        heap.trim_after(request.context.get("body_bytes") or 0)
 
 
 class _Routes:
@@ -208,7 +208,7 @@ class _Routes:
         if (encoding := request.get_header("Content-Encoding") or "identity").lower() != "identity":
             message = f"the body's Content-Encoding is {describe(encoding)}; send it uncompressed"
             raise ApiError(415, message, param="Content-Encoding")
-        with request.stream as buffer:  # takes the body out of waitress's buffer, without a copy
+        with request.env["wsgi.input"] as buffer:  # takes the body out of waitress's buffer, without a copy
             data = buffer.getvalue() if isinstance(buffer, io.BytesIO) else buffer.read()
         request.context.body_bytes = len(data)
         if request.path == "/v1/completions" and (body := self._id_lists.parse_body(data)):

@@ -127,7 +127,8 @@ class _JsonErrorTask(ErrorTask):
             error = too_large(self.channel.adj.max_request_body_size >> 20)
         else:
             error = ApiError(refusal.code, f"{refusal.reason}: {refusal.body}")
-        path, gate = getattr(request, "path", ""), self.channel.server.gate  # a malformed request line leaves no path
+        server: Any = self.channel.server
+        path, gate = getattr(request, "path", ""), server.gate  # a malformed request line leaves no path
         dialect, request_id = dialect_of(path), new_id("req_")
         # Waitress's message may quote a header, so the log gets the status alone.
         log_refusal(
@@ -156,7 +157,7 @@ class _Parser(HTTPRequestParser):
             return consumed
         if not had_headers and not self._server.gate.takes_body(self._header):
             self.error, self.completed, self.body_rcv = None, True, None
-            self.headers["CONNECTION"] = "close"
+            self.headers = {**self.headers, "CONNECTION": "close"}
         elif not self.error:
             return consumed
         self.expect_continue = False

@@ -157,7 +157,7 @@ def added_up(replies: Sequence[Reply], samples: int) -> Reply:
     """Returns the first reply, with the counts and times of all. A prompt counts once for its run of `samples`."""
     of_prompts = ("prompt_tokens", "cached_tokens", "prefill_seconds")
     of_output = ("reasoning_tokens", "decode_seconds", "decode_tokens", "rounds", "drafted_tokens", "accepted_tokens")
-    sums = {name: sum(getattr(reply, name) for reply in replies[::samples]) for name in of_prompts}
+    sums: dict[str, Any] = {name: sum(getattr(reply, name) for reply in replies[::samples]) for name in of_prompts}
     sums |= {name: sum(getattr(reply, name) for reply in replies) for name in of_output}
     token_ids = tuple(token for reply in replies for token in reply.token_ids)
     return attrs.evolve(replies[0], token_ids=token_ids, **sums)
