@@ -61,6 +61,27 @@ def test_parallel_calls_are_typed_by_their_schema(served, route):
     assert (reply.text, reply.ending) == ("Looking.", CALLED[route])
 
 
+@pytest.mark.parametrize(
+    ("output", "name"),
+    [
+        (call("get_weather", city="Rome").replace("</parameter>\n", ""), "get_weather"),
+        ('<tool_call>\n{"name": "get_weather", "arguments": {"city": "Rome"}}', "get_weather"),
+        (call("not_offered", city="Rome"), "not_offered"),
+    ],
+    ids=["unclosed", "JSON", "not offered"],
+)
+def test_a_damaged_call_is_delivered(served, route, output, name):
+    served.script.answer = f"```py\nx = 1\n\n{output}"
+    reply = ask(served, route, asking(route, limit=300, tools=[tool(route)]))
+    assert (reply.text, reply.calls, reply.ending) == ("```py\nx = 1", [(name, {"city": "Rome"})], CALLED[route])
+
+
+def test_a_stop_string_does_not_match_in_the_reasoning(served, route):
+    stops = {"stop_sequences" if route == MESSAGES else "stop": ["m.", "llo"]}
+    reply = ask(served, route, asking(route, **stops))
+    assert (reply.reasoning, reply.text) == ("Hm.", "He")
+
+
 @pytest.mark.parametrize("limit", [2, 5, 8, 30, 55, 70])
 def test_a_reply_cut_anywhere_is_never_a_call(served, route, limit):
     served.script.answer = "Ok.\n\n" + call("get_weather", city="Llanfairpwllgwyngyll")

@@ -11,7 +11,7 @@ import llguidance
 
 _DATA = ("const", "enum", "default", "examples", "discriminator", "x-guidance")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_BARS_NOTHING = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+_BARS_NOTHING: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
 
 # Keywords that only narrow what is valid, and that llguidance lacks, or has for some values only.
 _NARROWING = (
@@ -58,7 +58,7 @@ def _require_tag(schema: dict[str, Any]) -> None:
 
 def _leave_out(schema: dict[str, Any], left_out: set[str]) -> None:
     """Tries each keyword beside those that have passed, with no subschemas."""
-    passed = {keyword: _shallow(schema[keyword]) for keyword in ("type", "properties", "required") if keyword in schema}
+    passed = {key: _shallow(value) for key, value in schema.items() if key in ("type", "properties", "required")}
     for keyword in filter(schema.__contains__, _NARROWING):
         tried = passed | {keyword: _shallow(schema[keyword])}
         if _compiles(tried):

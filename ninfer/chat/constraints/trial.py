@@ -4,7 +4,8 @@ llguidance recurses along references, so a long chain of them overflows the stac
 it. This file is run as a script, and imports nothing of ninfer so that it starts quickly.
 
 stdin has {"main": Lark, "parts": [{"name", "syntax", "source", "strict"}, ...]}. Each line of stdout is JSON:
-{"part": index or null} before each step, and last {"error": message} or {"grammar": for LLMatcher, "left_out": keywords}.
+{"part": index or null} before each step, and last {"error": message} or
+{"grammar": for LLMatcher, "left_out": keywords}.
 """
 
 import json

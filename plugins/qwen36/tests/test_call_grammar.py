@@ -1,7 +1,7 @@
 """Whatever a model writes under a request's masks is read back as calls that keep the request's promises."""
 
-import json
 import itertools
+import json
 import random
 import re
 
@@ -116,10 +116,16 @@ def test_parameters_come_in_any_order_and_each_once():
 @pytest.mark.parametrize("required", [0, 66])
 def test_more_parameters_than_a_rule_has_bits(required):
     values = {f"k{index}": index for index in range(70)}
-    tools = [strict(list(values)[:required], **dict.fromkeys(values, {"type": "integer"}))]
+    tools = [strict(list(values)[:required], **{key: {"type": "integer"} for key in values})]
     keys = [*values][69:65:-1] + [*values][63::-1] + ["k64", "k65"]
     assert delivered(call("f", **{key: values[key] for key in keys}), tools) == ("", [("f", values)])
-    assert (delivered(call("f", **{key: 0 for key in keys[:-1]}), tools) is None) == bool(required)
+    assert (delivered(call("f", **dict.fromkeys(keys[:-1], 0)), tools) is None) == bool(required)
+
+
+def test_a_parameter_that_nothing_satisfies_is_never_written():
+    tools = [strict(a={"not": {}}, b={"type": "integer"})]
+    assert delivered(call("f", b=1), tools) == ("", [("f", {"b": 1})])
+    assert delivered(call("f", a=1), tools) is None
 
 
 def test_other_keys_are_kept_if_the_schema_invites_them():

@@ -108,7 +108,7 @@ def test_several_damaged_tags_in_a_call():
     for _ in range(600):
         call = some_call(rng)
         output = written(*call, rng, rng.randrange(2, 4))
-        # Left out, as a person could not be sure either: a start or an end with no tag, and a key that may be a value's.
+        # Left out, as ambiguous: a start or an end with no tag, and a key that may be part of a value.
         is_framed = output.startswith("<") and "</" in output.splitlines()[-1]
         if is_framed and not re.search(rf"(?m)^<({'|'.join(TYPES)})>|^parameter=", output):
             check(rng, output, "", [call])

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -12,7 +12,7 @@ from ninfer_qwen36.calls.patterns import FORMATS, whole_match
 from ninfer_qwen36.calls.schemas import KEYWORDS, Parameters, json_type, listed
 
 _TYPES = frozenset({"string", "null", "boolean", "integer", "number", "array", "object"})
-_NUMBER_TESTS = {
+_NUMBER_TESTS: dict[str, Callable[[float, float], bool]] = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,

@@ -79,6 +79,8 @@ class CallGrammar:
         required: list[str] = []
         optional: list[str] = []
         for key, is_required in declared.items():
+            if not is_required and parameters.schema(key) in (False, {"not": {}}):  # zod's `never`
+                continue
             value = self._value(tool, parameters, key, origin)
             (required if is_required else optional).append(f"{self._opener(key)} {value}")
         repeated = []
@@ -104,7 +106,7 @@ class CallGrammar:
         not_first = "".join(_CONTAINERS[name] for name in checked)
         if bare.is_free_text:
             may_be_empty = any(each.limits_only_length and each.lengths[0] == 0 for each in bare.strings)
-            options = [f"{self._lines.value(parameters.keys(), may_be_empty, not_first)} {self._closer}?"]
+            options = [f"{self._lines.value(parameters.names(), may_be_empty, not_first)} {self._closer}?"]
         else:
             texts = [self._limited_string(branch, not_first) for branch in bare.strings]
             texts += [grammar.literal(json.dumps(word)) for word in (None, True, False) if bare.takes(word)]

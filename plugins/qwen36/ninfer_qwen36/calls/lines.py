@@ -32,7 +32,7 @@ class Lines:
         return self._lexeme(r"\n", not_first, barred)
 
     def value(self, keys: Iterable[str], may_be_empty: bool = True, not_first: str = "") -> str:
-        """Any string, up to its closer, which `ValueReader.read_constrained` reads back. `keys` have openers that end it.
+        """Any string, as `ValueReader.read_constrained` reads it. The opener of one of `keys` would end it.
 
         It may quote a closer that plain text follows, and a whole function, from its opener's line to its closer's.
         """

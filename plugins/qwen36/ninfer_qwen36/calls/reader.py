@@ -48,7 +48,7 @@ class CallReader:
         if not wrapped:
             return None if tag else (yield from self._read_unwrapped_json(at))
         if tag and tag.opens(Kind.PARAMETER):  # the function's tag is missing, and a key may tell which it was
-            names = [name for name, tool in self._tools.items() if tag.name in Parameters(tool).keys()]
+            names = [name for name, tool in self._tools.items() if tag.name in Parameters(tool).names()]
             return (yield from self._read_function(names[0], at, wrapped)) if len(names) == 1 else None
         return (yield from self._read_loose_head(at)) or (yield from self._read_json_calls(at))
 
@@ -134,7 +134,7 @@ class CallReader:
         source = self._source
         tool = self._tool_named(name)
         at, tag = yield from source.next_tag(at)
-        opener = yield from parameter_opener(source, at, Keys(Parameters(tool).keys(), ()))
+        opener = yield from parameter_opener(source, at, Keys(Parameters(tool).names(), ()))
         if source.is_end(at):
             if not (wrapped and source.stopped and name in self._tools):
                 return None
@@ -236,7 +236,7 @@ class CallReader:
     def _start(self, tool: Tool) -> None:
         self._tool = tool
         self._given: set[str] = set()
-        self._keys = Keys(() if tool.custom else Parameters(tool).keys(), self._given)
+        self._keys = Keys(() if tool.custom else Parameters(tool).names(), self._given)
         self._arguments = RawInput(tool) if tool.custom else JsonArguments(tool, self._constrained and tool.strict)
         self._send(CallStart(tool.name, tool.custom))
 

@@ -41,7 +41,7 @@ class Parameters:
         self._root = tool.parameters
         self._objects = self._branches(self._root)
 
-    def keys(self) -> tuple[str, ...]:
+    def names(self) -> tuple[str, ...]:
         declared = (each.get("properties") for each in self._objects)
         return tuple(dict.fromkeys(key for each in declared if isinstance(each, Mapping) for key in each))
 

@@ -100,7 +100,10 @@ class ValueReader:
                 elif (yield from self._ends_free_text(line, line_end + 1)):
                     return self._end(at)
             at += 1
-        return self._end(at) if source.stopped else self._cut()
+        if source.stopped:
+            return self._end(at)
+        self._pass_on(at)
+        return None
 
     def _ends_free_text(self, line: str, next_line: int) -> Reading[bool]:
         source = self._source
@@ -125,7 +128,8 @@ class ValueReader:
                 return self._end(first.start, first)
             at = tag.end if tag else at + 1
         if not (source.stopped or self._closed):
-            return self._cut()
+            self._pass_on(len(source.text))
+            return None
         best = self._closed or self._likely
         if best and not (best.exact and self._is_closer(best)) and self._possible:
             best = min(best, self._possible, key=lambda tag: tag.start)
@@ -265,9 +269,6 @@ class ValueReader:
         end = self._before_newline(at)
         self._pass_on(self._before_scrap(end, operator.eq) if tag and not self._is_closer(tag) else end)
         return tag.end if tag and tag.kind is Kind.OTHER and tag.closes else at
-
-    def _cut(self) -> None:
-        self._pass_on(len(self._source.text))
 
 
 def _opens_call(tag: Tag | None) -> bool:
