@@ -192,18 +192,29 @@ DEV void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;"
 
 #define FOUR_OF_(four) "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
 #define FOUR_(n) FOUR_OF_(sums[n])
-#define WGMMA_(columns, more_sums, rest, ...)                                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,"   \
-               "%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31" more_sums "}, " rest \
-               : FOUR_(0), FOUR_(1), FOUR_(2), FOUR_(3), FOUR_(4), FOUR_(5), FOUR_(6), __VA_ARGS__                    \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int{ADD}), "n"(int{TRANSPOSED})     \
+#define WGMMA_(columns, sum_operands, other_operands, ...)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sum_operands "}, " other_operands    \
+               : __VA_ARGS__                                                                                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int{ADD}), "n"(int{TRANSPOSED})      \
                : "memory")
+#define FIRST_8_ "%0,%1,%2,%3,%4,%5,%6,%7"
+#define FIRST_16_ FIRST_8_ ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_24_ FIRST_16_ ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define FIRST_32_ FIRST_24_ ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SIXTEEN_(n) FOUR_(n), FOUR_(n + 1), FOUR_(n + 2), FOUR_(n + 3)
 
 template <bool ADD, bool TRANSPOSED, int N>
 DEV void warpgroup_step(float (&sums)[N][4], const u32 (&a)[4], u64 descriptor) {
-  static_assert(N == 8 || N == 9);
-  if constexpr (N == 8) WGMMA_(64, "", "{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", FOUR_(7));
-  else WGMMA_(72, ",%32,%33,%34,%35", "{%36,%37,%38,%39}, %40, %41, 1, 1, %42;", FOUR_(7), FOUR_(8));
+  static_assert(N <= 4 || N == 6 || N == 8 || N == 9);
+  if constexpr (N == 1) WGMMA_(8, "%0,%1,%2,%3", "{%4,%5,%6,%7}, %8, %9, 1, 1, %10;", FOUR_(0));
+  if constexpr (N == 2) WGMMA_(16, FIRST_8_, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14;", FOUR_(0), FOUR_(1));
+  if constexpr (N == 3)
+    WGMMA_(24, FIRST_8_ ",%8,%9,%10,%11", "{%12,%13,%14,%15}, %16, %17, 1, 1, %18;", FOUR_(0), FOUR_(1), FOUR_(2));
+  if constexpr (N == 4) WGMMA_(32, FIRST_16_, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22;", SIXTEEN_(0));
+  if constexpr (N == 6) WGMMA_(48, FIRST_24_, "{%24,%25,%26,%27}, %28, %29, 1, 1, %30;", SIXTEEN_(0), FOUR_(4), FOUR_(5));
+  if constexpr (N == 8) WGMMA_(64, FIRST_32_, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", SIXTEEN_(0), SIXTEEN_(4));
+  if constexpr (N == 9)
+    WGMMA_(72, FIRST_32_ ",%32,%33,%34,%35", "{%36,%37,%38,%39}, %40, %41, 1, 1, %42;", SIXTEEN_(0), SIXTEEN_(4), FOUR_(8));
 }
 
 // Keeps the compiler from moving uses of the sums in among the asynchronous instructions.

@@ -13,7 +13,7 @@ from ninfer.devices.program import Constant, Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.ops import native_attention
-from ninfer.ops.attention_shapes import MOST_STRIPS, AttentionShape, bulk_shape, round_shape, segment_keys
+from ninfer.ops.attention_shapes import MAX_SPLITS, AttentionShape, bulk_shape, count_splits, round_shape, segment_keys
 from ninfer.ops.batch import Batch, LiveSpan
 from ninfer.ops.bulk import DEQUANTISED
 from ninfer.ops.kv_codec import KvCache
@@ -23,7 +23,6 @@ from ninfer.ops.slots import PAGE_TOKENS, RotaryShifts
 
 HERE = Path(__file__).parent
 QUERY, KEY, VALUE, GATE = "attention.query", "attention.key", "attention.value", "attention.gate"
-_MAX_SPLITS = 32  # one for each lane of the warp that merges them
 
 
 def rotary_frequencies(theta: float, dimensions: int) -> np.ndarray:
@@ -122,13 +121,11 @@ class Attention:
         if batch.bulk:
             shape = bulk_shape(card, head_dim, segment_keys(cache.heads, head_dim))
         else:  # all short chunks share a kernel, so that none is left to compile when a request arrives
-            strips = MOST_STRIPS if batch.prefill else -(-rows // 16)
-            shape = round_shape(card, head_dim, cache.codec, strips, crowded=batch.sequences > 1)
+            shape = round_shape(card, head_dim, cache.codec, None if batch.prefill else rows)
         row_blocks = -(-rows // shape.block_rows)
-        # In a round the splits must not depend on the batch. Prefill takes as few as fill the card.
-        splits = max(1, min(_MAX_SPLITS, card.multiprocessors // (cache.heads * (row_blocks if batch.prefill else 1))))
+        splits = count_splits(card, cache.heads, row_blocks, batch.prefill, batch.bulk)
         partials = batch.tokens * self.query_heads * splits
-        if batch.prefill:  # a shorter chunk has more splits, and must find the room there
+        if batch.bulk:  # a shorter chunk has more splits, and must find the room there
             partials = max(partials, shape.block_rows * card.multiprocessors)
         sums = device.scratch("attention sums", (partials, head_dim), np.float32)
         weights = device.scratch("attention weights", (partials, 2), np.float32)
@@ -201,6 +198,7 @@ class Attention:
             VALUE_COLUMN=projected.parts[VALUE].start,
             GATE_COLUMN=projected.parts[GATE].start if GATE in projected.parts else -1,
             HEAD_WARPS=_merging_warps(batch),
+            MAX_SPLITS=MAX_SPLITS,
         )
 
     # The definition

@@ -9,7 +9,41 @@
 
 // A tile is KEYS rows of bfloat16, one run of 64 dimensions after another. With 64 rows that is ptx.cuh's Swizzled.
 constexpr int RUNS = HEAD_DIM / 64, RUN_BYTES = 128 * KEYS, TILE_BYTES = RUNS * RUN_BYTES, STAGE_BYTES = 2 * TILE_BYTES;
-static_assert(!BY_WARPGROUPS || KEYS == 64);
+static_assert(KEYS == 8 * WARPS && SPLIT_TILES == 1 && (!BY_WARPGROUPS || KEYS == 64));
+
+// A warp's running softmax over 16 rows, and RUNS times 64 dimensions. A lane's half 0 is row g, and half 1 row g + 8.
+template <int RUNS>
+struct Softmax {
+  float sums[RUNS][8][4] = {};                    // of values times weights
+  float largest[2] = {-infinity(), -infinity()};  // scaled score so far, which the weights are relative to
+  float weight[2] = {};                           // this lane's share of their sum
+
+  // Turns scores, which are minus infinity where masked, into weights laid out as the next product takes them.
+  template <int STEPS>
+  DEV void weigh(const float (&scores)[2 * STEPS][4], u32 (&weights)[STEPS][4]) {
+    float tops[2], bases[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+      float top = -infinity();
+      UNROLL for (int n = 0; n < 2 * STEPS; n++) top = fmaxf(top, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
+      tops[h] = fmaxf(largest[h], warp_max<4>(top) * SCORE_SCALE);
+      bases[h] = tops[h] == -infinity() ? 0.f : tops[h];
+    }
+    if (__any_sync(ALL_LANES, tops[0] > largest[0] || tops[1] > largest[1]))
+      UNROLL for (int h = 0; h < 2; h++) {
+        const float shrink = fast_exp2(largest[h] - bases[h]);  // exactly 1 for a row whose largest stays
+        largest[h] = tops[h];
+        weight[h] *= shrink;
+        UNROLL for (int n = 0; n < 8 * RUNS; n++) sums[n / 8][n % 8][2 * h] *= shrink, sums[n / 8][n % 8][2 * h + 1] *= shrink;
+      }
+    UNROLL for (int h = 0; h < 2; h++)
+      UNROLL for (int n = 0; n < 2 * STEPS; n++) {
+        const float first = fast_exp2(fmaf(scores[n][2 * h], SCORE_SCALE, -bases[h]));
+        const float second = fast_exp2(fmaf(scores[n][2 * h + 1], SCORE_SCALE, -bases[h]));
+        weight[h] += first + second;
+        weights[n / 2][n % 2 * 2 + h] = pack_pair(first, second);
+      }
+  }
+};
 
 DEV int place_of(int row, int chunk) { return chunk / 8 * RUN_BYTES + 128 * row + 16 * (chunk % 8 ^ row % 8); }
 

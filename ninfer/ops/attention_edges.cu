@@ -69,7 +69,7 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
 KERNEL(128) merge_splits(const float* sums, const float* weights, int splits, Input input, const Span* spans, int width,
                          int tokens, bf16* out) {
   static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");
-  constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8;
+  constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8, LANE_SPLITS = MAX_SPLITS / 32;
   release_next();
   const u64 row = (blockIdx.x * 4 + warp_index()) / HEAD_WARPS;
   const int token = row / QUERY_HEADS, element = lane_index() * PER_LANE, helper = warp_index() % HEAD_WARPS;
@@ -78,20 +78,33 @@ KERNEL(128) merge_splits(const float* sums, const float* weights, int splits, In
   await_previous();
   float merged[PER_LANE] = {}, gates[PER_LANE];
   if constexpr (GATE_COLUMN >= 0) input.read(gates, token, GATE_COLUMN + row % QUERY_HEADS * HEAD_DIM + element);
-  float mine[2] = {-infinity(), 0.f};  // of split `lane`: its largest score, and the sum of its weights
-  if (lane_index() < splits) load(mine, weights + 2 * (row * splits + lane_index()));
+  float mine[LANE_SPLITS][2];  // of splits lane, lane + 32, ...: the reference score, and the sum of the weights
+  UNROLL for (int k = 0; k < LANE_SPLITS; k++) {
+    mine[k][0] = -infinity(), mine[k][1] = 0.f;
+    if (32 * k + lane_index() < splits) load(mine[k], weights + 2 * (row * splits + 32 * k + lane_index()));
+  }
 
   if (token % width < live_tokens) {
-    const float factor = fast_exp2(mine[0] - warp_max(mine[0])), total = warp_sum(factor * mine[1]);
-    UNROLL_BY(1) for (int first = helper * IN_FLIGHT; first < splits; first += HEAD_WARPS * IN_FLIGHT) {
-      float factors[IN_FLIGHT], parts[IN_FLIGHT][PER_LANE] = {};
-      UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
-        factors[j] = __shfl_sync(ALL_LANES, factor, first + j);
-        // A split that saw no key may have written no sums.
-        if (factors[j] != 0.f) load(parts[j], sums + (row * splits + first + j) * HEAD_DIM + element);
+    float top = -infinity(), factor[LANE_SPLITS], total = 0.f;
+    UNROLL for (int k = 0; k < LANE_SPLITS; k++) top = fmaxf(top, mine[k][0]);
+    top = warp_max(top);
+    UNROLL for (int k = 0; k < LANE_SPLITS; k++) {
+      factor[k] = fast_exp2(mine[k][0] - top);
+      total = fmaf(factor[k], mine[k][1], total);
+    }
+    total = warp_sum(total);
+    UNROLL_BY(1) for (int first = helper * IN_FLIGHT; first < min(splits, 32); first += HEAD_WARPS * IN_FLIGHT) {
+      UNROLL for (int k = 0; k < LANE_SPLITS; k++) {
+        if (!__any_sync(ALL_LANES, factor[k] != 0.f)) continue;
+        float factors[IN_FLIGHT], parts[IN_FLIGHT][PER_LANE] = {};
+        UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
+          factors[j] = __shfl_sync(ALL_LANES, factor[k], first + j);
+          // A split that saw no key may have written no sums.
+          if (factors[j] != 0.f) load(parts[j], sums + (row * splits + 32 * k + first + j) * HEAD_DIM + element);
+        }
+        UNROLL for (int j = 0; j < IN_FLIGHT; j++)
+          UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] = fmaf(factors[j], parts[j][i], merged[i]);
       }
-      UNROLL for (int j = 0; j < IN_FLIGHT; j++)
-        UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] = fmaf(factors[j], parts[j][i], merged[i]);
     }
     if constexpr (HEAD_WARPS > 1) {
       __shared__ Packed<float, PER_LANE> of_warp[HEAD_WARPS][32];

@@ -1,40 +1,49 @@
-// Flash attention for a few tokens, where reading the cache is the limit. A block has up to STRIPS strips of 16 rows.
+// FlashDecoding: attention for a few query rows over the paged KV cache, which is dequantised in registers.
 //
-// Tiles pass through a ring of STAGES stages in shared memory as they are stored. The warps share out a tile rather
-// than the rows, so each element is decoded once, into the registers of the warp that multiplies by it. First each warp
-// scores 8 keys. Then each weighs one part of the keys, with a softmax of its own, for one run of 64 dimensions.
+// The products are transposed, scores^T = K Q^T and sums^T = V^T P^T, so that keys and values are the tensor cores' A
+// operand and the block's ROWS query rows are the narrow B operand in shared memory. Each element of the cache is then
+// decoded once, by the lane that multiplies by it, and rows are padded only to a multiple of 8. A block is four warps.
+// Each scores 16 keys of a tile, and then adds up a quarter of the dimensions over all 64.
 //
+// A row's scores are thus spread over all warps, so the online softmax is lazy, as in FlashAttention-4: weights are
+// relative to a reference score, which moves only when the row's own scores pass it by MAX_LEAD.
+//
+// A tile's keys and then its values pass, as they are stored, through a ring of STAGES stages in shared memory.
 // A product may take its terms in any order, so a lane always decodes one whole chunk of a row.
 #include "attention.cuh"
 
-constexpr int RUNS = HEAD_DIM / 64, PARTS = WARPS / RUNS < KEYS / 16 ? WARPS / RUNS : KEYS / 16;
-constexpr int STEPS = KEYS / 16 / PARTS;  // of 16 keys, in a part
+constexpr int ROW_GROUPS = ROWS / 8;                  // of the tensor cores' columns
+constexpr int LANE_DIMS = HEAD_DIM / 32;              // consecutive dimensions of the result that a lane holds
+constexpr int DIM_TILES = LANE_DIMS / 2;              // of 16 dimensions, in a warp
+constexpr int RUNS = HEAD_DIM / 64, RUN_BYTES = 128 * ROWS;
+constexpr float MAX_LEAD = 12.f, NO_SCORE = -1e30f;  // as powers of two
+static_assert(WARPS == 4 && KEYS == PAGE_TOKENS);
 
-// Half of a stage. Rows are padded so that those which a warp reads together lie in different banks.
-template <typename Half, int PADDING, int OFFSET>
+// A tile's keys, or its values, in a stage. Rows are padded so that those which a warp reads together lie in different banks.
+template <typename Half, int PADDING>
 struct Staged {
   using Rows = typename Half::Rows;
-  static constexpr int PITCH = Rows::CODE_BYTES + PADDING, SCALES = OFFSET + KEYS * PITCH;
-  static constexpr int END = SCALES + KEYS * Rows::SCALE_BYTES;
+  static constexpr int PITCH = Rows::CODE_BYTES + PADDING, SCALES = KEYS * PITCH;
+  static_assert(SCALES + KEYS * Rows::SCALE_BYTES <= STAGE_BYTES, "see round_shape in attention_shapes.py");
 
-  static DEV void fetch(u8* stage, u8* page, int first_row) {
+  static DEV void fetch(u8* stage, u8* page) {
     constexpr int PIECES = Rows::CODE_BYTES / 16, SCALE_PIECES = KEYS * Rows::SCALE_BYTES / 16;
     constexpr int PASS_KEYS = THREADS / PIECES;
     const int key = threadIdx.x / PIECES;
-    u8* const to = stage + OFFSET + key * PITCH + threadIdx.x % PIECES * 16;
-    const u8* const from = Half::codes(page, first_row) + 16 * threadIdx.x;
+    u8* const to = stage + key * PITCH + threadIdx.x % PIECES * 16;
+    const u8* const from = Half::codes(page, 0) + 16 * threadIdx.x;
     UNROLL for (int done = 0; done < KEYS; done += PASS_KEYS) {
       const bool all_have_one = THREADS % PIECES == 0 && done + PASS_KEYS <= KEYS;
       copy_async(to + done * PITCH, from + done * Rows::CODE_BYTES, all_have_one || key < min(PASS_KEYS, KEYS - done));
     }
     UNROLL for (int done = 0; done < SCALE_PIECES; done += THREADS) {
       const int piece = done + threadIdx.x;
-      copy_async(stage + SCALES + 16 * piece, Half::scales(page, first_row) + 16 * piece, piece < SCALE_PIECES);
+      copy_async(stage + SCALES + 16 * piece, Half::scales(page, 0) + 16 * piece, piece < SCALE_PIECES);
     }
   }
 
   static DEV Packed<u32, 4> chunk(const u8* stage, int key, int chunk) {
-    const u8* codes = stage + OFFSET + key * PITCH;
+    const u8* codes = stage + key * PITCH;
     if constexpr (Rows::PLAIN) {
       return reinterpret_cast<const Packed<u32, 4>*>(codes)[chunk];
     } else {
@@ -44,159 +53,250 @@ struct Staged {
   }
 };
 
-using StagedKeys = Staged<Keys, ceil_div(2 * Keys::Rows::CODE_BYTES, HEAD_DIM) * 16, 0>;
-using StagedValues = Staged<Values, 32, StagedKeys::END>;
-constexpr int QUERY_PITCH = 2 * HEAD_DIM + 64, SCORE_PITCH = KEYS + 16;  // in bytes, and in floats
-static_assert(StagedValues::END <= STAGE_BYTES, "see round_shape in attention_shapes.py");
+using StagedKeys = Staged<Keys, ceil_div(2 * Keys::Rows::CODE_BYTES, HEAD_DIM) * 16>;
+using StagedValues = Staged<Values, 32>;
 
-// In a step, the lanes of column pair c weigh keys c, c + 4, c + 8 and c + 12. Their scores lie side by side.
-DEV int place_of_score(int key) { return key / 16 * 16 + key % 4 * 4 + key % 16 / 4; }
+// A B operand is ROWS rows of 64 terms, with the 128-byte swizzle. This is where a pair of terms lies.
+DEV int place_of_pair(int row, int pair) { return 128 * row + 16 * (pair / 4 ^ row % 8) + 4 * (pair % 4); }
 
-DEV void score_keys(float* scores, const u8* queries, const u8* stage, int strips) {
-  const int g = lane_index() / 4, c = lane_index() % 4;
-  Packed<u32, 4> keys[CHUNKS / 4];
-  UNROLL for (int k = 0; k < CHUNKS / 4; k++) keys[k] = StagedKeys::chunk(stage, 8 * warp_index() + g, 4 * k + c);
-  UNROLL_BY(1) for (int row = g; row < 16 * strips; row += 16) {
-    float sums[2][4] = {};
-    UNROLL for (int k = 0; k < CHUNKS / 4; k++) {
-      const auto upper = reinterpret_cast<const Packed<u32, 4>*>(queries + row * QUERY_PITCH)[4 * k + c];
-      const auto under = reinterpret_cast<const Packed<u32, 4>*>(queries + (row + 8) * QUERY_PITCH)[4 * k + c];
-      UNROLL for (int i = 0; i < 4; i += 2) {
-        const u32 a[4] = {upper.items[i], under.items[i], upper.items[i + 1], under.items[i + 1]};
-        mma(sums[i / 2], a, keys[k].items[i], keys[k].items[i + 1]);
+// sums[m] += a[m] times the STEPS steps of 16 terms of `b` from `first_step` on. Warpgroups only start to.
+template <int M, int STEPS>
+DEV void multiply(float (&sums)[M][ROW_GROUPS][4], const u32 (&a)[M][STEPS][4], const u8* b, int first_step) {
+  if constexpr (BY_WARPGROUPS) {
+    UNROLL for (int m = 0; m < M; m++) warpgroup_start<true, false, Swizzled>(sums[m], a[m], b + 32 * first_step);
+  } else {
+    UNROLL for (int step = 0; step < STEPS; step += 2)
+      UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
+        u32 blocks[4];
+        load_blocks(blocks, b + 1024 * n + place_of_pair(lane_index() % 8, 8 * (first_step + step) + lane_index() / 8 * 4));
+        UNROLL for (int i = 0; i < 2; i++)
+          UNROLL for (int m = 0; m < M; m++) mma(sums[m][n], a[m][step + i], blocks[2 * i], blocks[2 * i + 1]);
       }
-    }
-    UNROLL for (int i = 0; i < 4; i++)
-      scores[(row + i / 2 * 8) * SCORE_PITCH + place_of_score(8 * warp_index() + 2 * c + i % 2)] = sums[0][i] + sums[1][i];
   }
 }
 
-// Column g of product n is dimension 8 g + n of the run. Keys outside `wanted` become zeros: they may hold anything,
-// and even a weight of 0 would not cancel a NaN.
-DEV void decode_values(u32 (&values)[STEPS][8][2], const u8* stage, int first_key, int run, Range wanted) {
-  UNROLL for (int step = 0; step < STEPS; step++)
-    UNROLL for (int half = 0; half < 2; half++) {
-      const int key = first_key + 16 * step + 8 * half + lane_index() % 4, chunk = 8 * run + lane_index() / 4;
-      const auto first = StagedValues::chunk(stage, key, chunk), second = StagedValues::chunk(stage, key + 4, chunk);
-      UNROLL for (int n = 0; n < 8; n++)
-        values[step][n][half] = __byte_perm(first.items[n / 2], second.items[n / 2], n % 2 ? 0x7632 : 0x5410);
+template <int M>
+DEV void finish(float (&sums)[M][ROW_GROUPS][4]) {
+  if constexpr (BY_WARPGROUPS) UNROLL for (int m = 0; m < M; m++) warpgroup_finish(sums[m]);
+}
+
+// Lane column c decodes chunk 4 k + c of a key, whose pair p the product takes as pair 16 k + 4 p + c. So must the queries lie.
+DEV void stage_queries(u8* to, const bf16* queries, const Assignment& work) {
+  constexpr int PASS_ROWS = THREADS / CHUNKS, PASSES = ceil_div(ROWS, PASS_ROWS);
+  const int chunk = threadIdx.x % CHUNKS, first_row = threadIdx.x / CHUNKS;
+  Packed<u32, 4> pairs[PASSES];
+  UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    const bf16* query = queries + work.head_index(work.first_row + first_row + pass * PASS_ROWS) * HEAD_DIM;
+    pairs[pass] = reinterpret_cast<const Packed<u32, 4>*>(query)[chunk];
+  }
+  UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    const int row = first_row + pass * PASS_ROWS;
+    if (ROWS % PASS_ROWS && row >= ROWS) break;
+    UNROLL for (int p = 0; p < 4; p++) {
+      const int place = chunk / 8 * RUN_BYTES + place_of_pair(row, chunk % 8 / 4 * 16 + 4 * p + chunk % 4);
+      *reinterpret_cast<u32*>(to + place) = pairs[pass].items[p];
     }
-  if (wanted.first > 0 || wanted.end < KEYS)
-    UNROLL for (int i = 0; i < 2 * STEPS; i++) {
-      const int key = first_key + 8 * i + lane_index() % 4;
-      const u32 kept = (wanted.holds(key) ? 0xffffu : 0) | (wanted.holds(key + 4) ? 0xffff0000u : 0);
-      UNROLL for (int n = 0; n < 8; n++) values[i / 2][n][i % 2] &= kept;
+  }
+}
+
+// scores[0][n][i] is that of the lane's key i / 2 and its row (n, i % 2).
+DEV int lane_key(int i) { return 16 * warp_index() + lane_index() / 4 + 8 * i; }
+DEV int lane_row(int n, int i) { return 8 * n + lane_index() % 4 * 2 + i; }
+
+DEV void score_keys(float (&scores)[1][ROW_GROUPS][4], const u8* stage, const u8* queries) {
+  UNROLL for (int run = 0; run < RUNS; run++) {
+    u32 keys[1][4][4];
+    UNROLL for (int k = 0; k < 2; k++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        const auto pairs = StagedKeys::chunk(stage, lane_key(i), 8 * run + 4 * k + lane_index() % 4);
+        UNROLL for (int p = 0; p < 4; p++) keys[0][2 * k + p / 2][p % 2 * 2 + i] = pairs.items[p];
+      }
+    multiply(scores, keys, queries + run * RUN_BYTES, 0);
+  }
+  finish(scores);
+}
+
+// Two steps of V^T. Pair j of a step's 8 is its keys j and j + 8, as the scores leave them. Rows g and g + 8 of tile t
+// are the lane's dimensions 2 t and 2 t + 1. Keys outside `wanted` become zeros: they may hold anything, and even a
+// weight of 0 would not cancel a NaN.
+DEV void decode_values(u32 (&values)[DIM_TILES][2][4], const u8* stage, int first_step, Range wanted) {
+  const int first_dim = threadIdx.x / 4 * LANE_DIMS;
+  auto my_pair = [&](const Packed<u32, 4>& pairs, int t) {  // a lane of a small head needs only a part of its chunk
+    u32 pair = pairs.items[t];
+    UNROLL for (int p = DIM_TILES; p < 4; p += DIM_TILES) pair = first_dim % 8 == 2 * p ? pairs.items[p + t] : pair;
+    return pair;
+  };
+  auto first_key = [&](int i) { return 16 * (first_step + i / 2) + 4 * (i % 2) + lane_index() % 4; };
+  UNROLL for (int i = 0; i < 4; i++) {
+    const auto first = StagedValues::chunk(stage, first_key(i), first_dim / 8);
+    const auto second = StagedValues::chunk(stage, first_key(i) + 8, first_dim / 8);
+    UNROLL for (int t = 0; t < DIM_TILES; t++) {
+      values[t][i / 2][i % 2 * 2] = __byte_perm(my_pair(first, t), my_pair(second, t), 0x5410);
+      values[t][i / 2][i % 2 * 2 + 1] = __byte_perm(my_pair(first, t), my_pair(second, t), 0x7632);
+    }
+  }
+  if (wanted.first <= 0 && wanted.end >= KEYS) return;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const u32 kept = (wanted.holds(first_key(i)) ? 0xffffu : 0) | (wanted.holds(first_key(i) + 8) ? 0xffff0000u : 0);
+    UNROLL for (int j = 0; j < 2 * DIM_TILES; j++) values[j / 2][i / 2][i % 2 * 2 + j % 2] &= kept;
+  }
+}
+
+// Reduces one value for each of the lane's rows over the whole block. A barrier is due before the next call.
+template <typename Combine>
+DEV void reduce_rows(float (&values)[ROW_GROUPS][2], Combine combine) {
+  __shared__ Packed<float, WARPS> of_warp[ROWS];
+  UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int i = 0; i < 2; i++) {
+      float value = values[n][i];
+      UNROLL for (int distance = 4; distance < 32; distance *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+      if (lane_index() < 4) of_warp[lane_row(n, i)].items[warp_index()] = value;
+    }
+  __syncthreads();
+  UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int i = 0; i < 2; i++) {
+      const auto all = of_warp[lane_row(n, i)];
+      values[n][i] = combine(combine(all.items[0], all.items[1]), combine(all.items[2], all.items[3]));
     }
 }
 
-// What the warps have found for one strip, on its way to being joined. It takes the place of all else.
-struct Partials {
-  alignas(16) float sums[PARTS][16][HEAD_DIM + 4];
-  float largest[PARTS][16], weight[PARTS][16];
+// The online softmax of the lane's rows.
+struct Softmax {
+  float sums[DIM_TILES][ROW_GROUPS][4] = {};  // of values times weights
+  float reference[ROW_GROUPS][2];             // the scaled score whose weight is 1
+  float weight[ROW_GROUPS][2] = {};           // this lane's share of the weights' sum
+
+  DEV Softmax() { UNROLL for (int n = 0; n < ROW_GROUPS; n++) reference[n][0] = reference[n][1] = NO_SCORE; }
+
+  DEV float lead(float score, int n, int i) const { return fmaf(score, SCORE_SCALE, -reference[n][i]); }
+
+  DEV bool is_outgrown(const float (&scores)[ROW_GROUPS][4]) const {
+    float top = 0.f;
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+      UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, lead(scores[n][i], n, i % 2));
+    return top > MAX_LEAD;
+  }
+
+  // The whole block calls this. A row that is not outgrown keeps every bit, whichever other row was.
+  DEV void rescale(const float (&scores)[ROW_GROUPS][4]) {
+    float tops[ROW_GROUPS][2];
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+      UNROLL for (int i = 0; i < 2; i++) tops[n][i] = fmaxf(scores[n][i], scores[n][2 + i]);
+    reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float moved = lead(tops[n][i], n, i) > MAX_LEAD ? tops[n][i] * SCORE_SCALE : reference[n][i];
+        const float shrink = fast_exp2(reference[n][i] - moved);
+        reference[n][i] = moved;
+        weight[n][i] *= shrink;
+        UNROLL for (int j = 0; j < LANE_DIMS; j++) sums[j / 2][n][j % 2 * 2 + i] *= shrink;
+      }
+  }
+
+  // Writes the tile's weights as the B operand of the next product.
+  DEV void weigh(const float (&scores)[ROW_GROUPS][4], u8* weights) {
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float first = fast_exp2(lead(scores[n][i], n, i)), second = fast_exp2(lead(scores[n][2 + i], n, i));
+        weight[n][i] += first + second;
+        *reinterpret_cast<u32*>(weights + 1024 * n + place_of_pair(lane_row(0, i), threadIdx.x / 4)) = pack_pair(first, second);
+      }
+  }
+
+  DEV void report(const Assignment& work, float* all_sums, float* all_weights) {
+    reduce_rows(weight, [](float a, float b) { return a + b; });
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        const int row = work.first_row + lane_row(n, i);
+        if (row >= work.end_row) continue;
+        const float summary[2] = {reference[n][i], weight[n][i]};
+        float mine[LANE_DIMS];
+        UNROLL for (int j = 0; j < LANE_DIMS; j++) mine[j] = sums[j / 2][n][j % 2 * 2 + i];
+        if (threadIdx.x < 4) store(all_weights + 2 * work.result_index(row), summary);
+        store(all_sums + work.result_index(row) * HEAD_DIM + threadIdx.x / 4 * LANE_DIMS, mine);
+      }
+  }
 };
-static_assert(sizeof(Partials) <= 35 << 10, "_JOIN_BYTES in attention_shapes.py");
 
-DEV void write_strip(const Softmax<1>& softmax, const Assignment& work, int first_row, float* sums, float* weights) {
-  Partials& partials = *reinterpret_cast<Partials*>(shared_memory());
-  const int part = warp_index() / RUNS, run = warp_index() % RUNS;
-  __syncthreads();
-  if (part < PARTS)
-    UNROLL for (int h = 0; h < 2; h++) {
-      const int row = lane_index() / 4 + 8 * h;
-      const float weight = warp_sum<4>(softmax.weight[h]);
-      if (run == 0 && lane_index() % 4 == 0) partials.largest[part][row] = softmax.largest[h], partials.weight[part][row] = weight;
-      float mine[16];
-      UNROLL for (int i = 0; i < 16; i++) mine[i] = softmax.sums[0][i % 8][2 * h + i / 8];
-      store(&partials.sums[part][row][64 * run + 16 * (lane_index() % 4)], mine);
-    }
-  __syncthreads();
-  for (int item = 4 * threadIdx.x; item < min(16, work.end_row - first_row) * HEAD_DIM; item += 4 * THREADS) {
-    const int row = item / HEAD_DIM, element = item % HEAD_DIM;
-    float summary[2] = {-infinity(), 0.f}, joined[4] = {};
-    UNROLL for (int p = 0; p < PARTS; p++) summary[0] = fmaxf(summary[0], partials.largest[p][row]);
-    UNROLL for (int p = 0; p < PARTS; p++) {
-      const float factor = summary[0] == -infinity() ? 0.f : fast_exp2(partials.largest[p][row] - summary[0]);
-      float values[4];
-      load(values, &partials.sums[p][row][element]);
-      summary[1] = fmaf(factor, partials.weight[p][row], summary[1]);
-      UNROLL for (int i = 0; i < 4; i++) joined[i] = fmaf(factor, values[i], joined[i]);
-    }
-    const u64 index = work.result_index(first_row + row);
-    if (element == 0) store(weights + 2 * index, summary);
-    store(sums + index * HEAD_DIM + element, joined);
-  }
-}
+// The ring of stages, which keys and values take in turn. Every thread calls each method.
+struct Ring {
+  const KvCache& cache;
+  const Assignment& work;
+  u8* memory;
+  int position;          // of the tile that is being fetched
+  u8 *page, *next_page;  // looked up a tile ahead, so that no copy waits for the page table
+  int spare = 0;         // the stage that the next fetch fills
 
-KERNEL(THREADS, 1) attend(const bf16* queries, const Span* spans, int width, int splits, float* sums, float* weights,
-                          u8* pages, const int* page_table, int table_pitch) {
-  release_next();
-  const KvCache cache{pages, page_table, table_pitch};
-  const Assignment work(spans, width, splits, 16 * STRIPS);
-  if (work.is_idle()) return await_previous(), work.report_idle(weights);
-  const int strips = ceil_div(work.end_row - work.first_row, 16), part = warp_index() / RUNS;
-  u8* const staged_queries = shared_memory() + STAGES * STAGE_BYTES;
-  float* const scores = reinterpret_cast<float*>(staged_queries + 16 * strips * QUERY_PITCH);
+  DEV Ring(const KvCache& cache, const Assignment& work, u8* memory)
+      : cache(cache), work(work), memory(memory), position(work.first_position), page(page_at(position)),
+        next_page(page_at(work.tile_after(position))) {}
 
-  auto page_at = [&](int position) { return cache.page(work.span.slot, work.head, min(position, work.wanted.end - 1)); };
-  auto fetch = [&](int position, u8* page, int stage) {
+  DEV u8* page_at(int at) const { return cache.page(work.span.slot, work.head, min(at, work.wanted.end - 1)); }
+
+  // Keys when `turn` is even, and values when it is odd. Returns the stage after the one that it fills: the oldest.
+  DEV const u8* fetch(int turn) {
     if (position < work.wanted.end) {
-      StagedKeys::fetch(shared_memory() + stage * STAGE_BYTES, page, position % PAGE_TOKENS);
-      StagedValues::fetch(shared_memory() + stage * STAGE_BYTES, page, position % PAGE_TOKENS);
+      if (turn % 2) StagedValues::fetch(memory + spare * STAGE_BYTES, page);
+      else StagedKeys::fetch(memory + spare * STAGE_BYTES, page);
     }
     commit_copies();
-  };
-  u8* first_pages[STAGES];
-  UNROLL for (int stage = 0; stage < STAGES; stage++) first_pages[stage] = page_at(work.first_position + stage * work.stride);
-  // The round's own keys are not there yet, but the first page can be on its way.
-  for (int line = 128 * threadIdx.x; line < Values::END; line += 128 * THREADS) prefetch(first_pages[0] + line);
-  await_previous();
-  for (int item = threadIdx.x; item < 16 * strips * CHUNKS; item += THREADS) {
-    const int row = item / CHUNKS, chunk = item % CHUNKS;
-    copy_async(staged_queries + row * QUERY_PITCH + 16 * chunk, queries + work.head_index(work.first_row + row) * HEAD_DIM + 8 * chunk);
-  }
-  UNROLL for (int stage = 0; stage < STAGES - 1; stage++) fetch(work.first_position + stage * work.stride, first_pages[stage], stage);
-
-  Softmax<1> softmax[STRIPS];
-  u8* next_page = first_pages[STAGES - 1];  // looked up a tile ahead, so that no copy waits for the page table
-  UNROLL_BY(1) for (int position = work.first_position, current = 0, spare = STAGES - 1; position < work.wanted.end; position += work.stride) {
-    await_copies<STAGES - 2>();
-    __syncthreads();  // `current` has arrived for all threads, and none still reads `spare` or the scores
-    fetch(position + (STAGES - 1) * work.stride, next_page, spare);
-    next_page = page_at(position + STAGES * work.stride);
-    const u8* stage = shared_memory() + current * STAGE_BYTES;
-    spare = current;
-    current = current + 1 == STAGES ? 0 : current + 1;
-
-    score_keys(scores, staged_queries, stage, strips);
-    const int first_key = part * 16 * STEPS;
-    u32 values[STEPS][8][2];
-    if (part < PARTS) decode_values(values, stage, first_key, warp_index() % RUNS, {work.wanted.first - position, work.wanted.end - position});
-    __syncthreads();
-    if (part >= PARTS) continue;
-
-    const bool masked = work.needs_mask(work.first_row, work.end_row - 1, position);
-    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-      if (strip >= strips) break;
-      float mine[2 * STEPS][4];
-      UNROLL for (int h = 0; h < 2; h++) {
-        const int row = 16 * strip + 8 * h + lane_index() / 4;
-        UNROLL for (int step = 0; step < STEPS; step++) {
-          float four[4];
-          load(four, scores + row * SCORE_PITCH + first_key + 16 * step + 4 * (lane_index() % 4));
-          UNROLL for (int i = 0; i < 4; i++) mine[2 * step + i / 2][2 * h + i % 2] = four[i];
-        }
-        if (!masked) continue;
-        const Range seen = work.seen_by(min(work.first_row + row, work.end_row - 1));
-        UNROLL for (int i = 0; i < 4 * STEPS; i++)
-          if (!seen.holds(position + first_key + 4 * i + lane_index() % 4)) mine[i / 2][2 * h + i % 2] = -infinity();
-      }
-      u32 tile_weights[STEPS][4];
-      softmax[strip].weigh(mine, tile_weights);
-      UNROLL for (int step = 0; step < STEPS; step++)
-        UNROLL for (int n = 0; n < 8; n++) mma(softmax[strip].sums[0][n], tile_weights[step], values[step][n][0], values[step][n][1]);
+    if (turn % 2) {
+      position = work.tile_after(position);
+      page = next_page;
+      next_page = page_at(work.tile_after(position));
     }
+    spare = spare + 1 == STAGES ? 0 : spare + 1;
+    return memory + spare * STAGE_BYTES;
   }
+};
 
-  UNROLL for (int strip = 0; strip < STRIPS; strip++)
-    if (strip < strips) write_strip(softmax[strip], work, work.first_row + 16 * strip, sums, weights);
+KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, int width, int splits, float* sums,
+                                      float* weights, u8* pages, const int* page_table, int table_pitch) {
+  release_next();
+  const KvCache cache{pages, page_table, table_pitch};
+  const Assignment work(spans, width, splits, ROWS);
+  if (work.is_idle()) return await_previous(), work.report_idle(weights);
+  u8* const staged_queries = shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0);
+  u8* const tile_weights = staged_queries + RUNS * RUN_BYTES;
+  Ring ring(cache, work, tile_weights + RUN_BYTES);
+  // The round's own keys are not there yet, but the first pages can be on their way.
+  for (int line = 128 * threadIdx.x; line < Values::END; line += 128 * THREADS) {
+    prefetch(ring.page + line);
+    prefetch(ring.next_page + line);
+  }
+  await_previous();
+  UNROLL for (int turn = 0; turn < STAGES - 1; turn++) ring.fetch(turn);
+  stage_queries(staged_queries, queries, work);
+  if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
+
+  Softmax softmax;
+  UNROLL_BY(1) for (int position = work.first_position; position < work.wanted.end; position = work.tile_after(position)) {
+    await_copies<STAGES - 2>();
+    __syncthreads();  // the keys have arrived for all threads, and none still reads the last tile's values or weights
+    float scores[1][ROW_GROUPS][4] = {};
+    score_keys(scores, ring.fetch(STAGES - 1), staged_queries);
+    if (work.needs_mask(work.first_row, work.end_row - 1, position))
+      UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+        UNROLL for (int i = 0; i < 4; i++) {
+          const Range seen = work.seen_by(min(work.first_row + lane_row(n, i % 2), work.end_row - 1));
+          if (!seen.holds(position + lane_key(i / 2))) scores[0][n][i] = -infinity();
+        }
+
+    await_copies<STAGES - 2>();
+    const bool outgrown = __syncthreads_or(softmax.is_outgrown(scores[0]));  // and the values have arrived
+    const u8* const stage = ring.fetch(STAGES);
+    if (outgrown) softmax.rescale(scores[0]);
+    softmax.weigh(scores[0], tile_weights);
+    if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
+    const Range wanted = {work.wanted.first - position, work.wanted.end - position};
+    u32 values[2][DIM_TILES][2][4];
+    decode_values(values[0], stage, 0, wanted);
+    if constexpr (BY_WARPGROUPS) decode_values(values[1], stage, 2, wanted);
+    __syncthreads();  // all weights are written
+    multiply(softmax.sums, values[0], tile_weights, 0);
+    if constexpr (!BY_WARPGROUPS) decode_values(values[1], stage, 2, wanted);
+    multiply(softmax.sums, values[1], tile_weights, 2);
+    finish(softmax.sums);
+  }
+  softmax.report(work, sums, weights);
 }

@@ -12,9 +12,10 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.bulk import DEQUANTISED, gemm_workspace
 from ninfer.ops.matrix import Layout, Matrix
 from ninfer.ops.projection import Projection
-from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_tiling
+from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_splits, choose_tiling
 from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
+from ninfer.ops.wide_tiling import WideTiling, choose_wide_tiling
 
 HERE = Path(__file__).parent
 _AHEAD_BYTES = 32 << 10  # for each multiprocessor; more would hold up the kernels in between
@@ -106,20 +107,26 @@ def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
     return matrix.narrow.count if matrix.narrow and matrix.narrow.in_use and batch.bulk else 0
 
 
-def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling:
-    assert batch.device.card
+def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling | WideTiling:
+    card, layout = batch.device.card, matrix.layout
+    assert card
     # A short prefill of any length uses a kernel of SHORT_WIDTHS, so that none is left to compile when it arrives.
-    sizes = (8, 32) if batch.prefill else (4, 8, 16, 32)
-    tokens = next((size for size in sizes if batch.tokens <= size), sizes[-1])
-    return choose_tiling(batch.device.card, matrix.layout, tokens, square_parts(x))
+    for tokens in (8, 32) if batch.prefill else (4, 8, 16, 32):
+        if batch.tokens <= tokens:
+            return choose_tiling(card, layout, tokens, square_parts(x))
+    return choose_wide_tiling(card, layout, batch.tokens, square_parts(x), choose_splits(card, layout))
 
 
 def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) -> None:
     tiling, first_part = _tiling(batch, x, matrix), next(iter(matrix.parts.values()))
     kernel = _specialise(matrix.layout, tiling, len(first_part))
-    grid = tiling.blocks, tiling.splits, -(-batch.tokens // tiling.tokens)
-    arguments = matrix.data, *input_arguments(x), batch.tokens, out, *_lines_ahead(batch, matrix)
-    batch.device.launch(kernel, "linear", grid, tiling.threads, *arguments, shared=tiling.shared_bytes)
+    arguments = matrix.data, *input_arguments(x), batch.tokens, out
+    launch = functools.partial(batch.device.launch, kernel, shared=tiling.shared_bytes)
+    if isinstance(tiling, WideTiling):
+        grid = -(-batch.tokens // tiling.tokens), tiling.blocks, tiling.splits
+        launch("wide_linear", grid, tiling.threads, *arguments)
+    else:
+        launch("linear", (tiling.blocks, tiling.splits), tiling.threads, *arguments, *_lines_ahead(batch, matrix))
 
 
 def _lines_ahead(batch: Batch, matrix: Matrix) -> tuple[Tensor | None, int]:
@@ -134,13 +141,13 @@ def _lines_ahead(batch: Batch, matrix: Matrix) -> tuple[Tensor | None, int]:
 
 
 @functools.cache
-def _specialise(layout: Layout, tiling: Tiling, gated_width: int) -> Program:
+def _specialise(layout: Layout, tiling: Tiling | WideTiling, gated_width: int) -> Program:
     shares, first_block = [], 0
     for segment, blocks, first_tile, tiles in tiling.shares:
         shares.append(f"Share<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
         first_block += blocks
     return program(
-        HERE / "linear.cu",
+        HERE / ("wide_linear.cu" if isinstance(tiling, WideTiling) else "linear.cu"),
         **layout.constants(),
         Shares=CppType(f"List<{', '.join(shares)}>"),
         ROWS=layout.rows,

@@ -1,3 +1,5 @@
+#include "norm_scale.cuh"
+
 // What a block of the decode matmul multiplies its sums by. They are fetched with its first stage and used at its end,
 // so that it never waits for them. Constants: as for matmul.cuh.
 struct SumScales {
@@ -24,14 +26,5 @@ struct SumScales {
         copy_async(squares + item, from + row_of(item / PIECES) * SQUARE_PARTS + item % PIECES * 4);
   }
 
-  // One over a token's root mean square, which finishes the norm before the matmul.
-  DEV float norm_scale(int token, float epsilon) const {
-    if constexpr (PIECES == 0) return 1.f;
-    float sums[4] = {};
-    UNROLL for (int piece = 0; piece < PIECES; piece++) {
-      const Packed<float, 4> parts = squares[token * PIECES + piece];
-      UNROLL for (int i = 0; i < 4; i++) sums[i] += parts.items[i];
-    }
-    return rsqrtf((sums[0] + sums[1] + (sums[2] + sums[3])) * (1.f / COLUMNS) + epsilon);
-  }
+  DEV float norm_scale(int token, float epsilon) const { return inverse_rms(squares + token * PIECES, epsilon); }
 };

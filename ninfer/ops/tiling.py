@@ -76,7 +76,7 @@ class Tiling:
 @functools.cache
 def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> Tiling:
     """Blocks that fill the card once, or for a very large matrix a whole number of times."""
-    splits = 1 if layout.paired else _choose_splits(card, layout)
+    splits = choose_splits(card, layout)
     usual_bytes = layout.largest_segment.format.record_bytes
     sizes = _block_sizes(layout, usual_bytes)
 
@@ -123,8 +123,10 @@ def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
     return [Share(0, large, 0, share.tiles), Share(0, places - large, large * share.tiles, smaller)]
 
 
-def _choose_splits(card: Card, layout: Layout) -> int:
-    """The fewest that give each block about six tiles. Smaller blocks read mostly tokens."""
+def choose_splits(card: Card, layout: Layout) -> int:
+    """Split-K of every round: the fewest splits that give each block about six tiles. Smaller ones read mostly tokens."""
+    if layout.paired:  # SwiGLU in the epilogue needs whole sums
+        return 1
     records, tiles = layout.records, layout.rows // TILE_ROWS
     possible = [n for n in range(1, MAX_SPLITS + 1) if n == 1 or (records % n == 0 and records // n >= 4)]
     return next((n for n in possible if tiles * n >= 5.5 * RESIDENT_BLOCKS * card.multiprocessors), possible[-1])

@@ -83,6 +83,17 @@ struct Lanes {
 };
 
 inline void __syncthreads() { emulated_block_barrier(); }
+inline bool __syncthreads_or(bool mine) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= mine;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
 inline void __syncwarp() { Lanes<int>(0); }
 
 template <typename T>
