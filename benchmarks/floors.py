@@ -29,7 +29,7 @@ def round_seconds(runner, sequences, drafts, context, rates):
 
 
 def prefill_seconds(resident, tokens, attention_width, rates, matmul_rate):
-    """For an engine with no drafter. Matrices are multiplied at `matmul_rate`, and attention in bfloat16."""
+    """A drafter's matrices count as the model's. Matrices are multiplied at `matmul_rate`, and attention in bfloat16."""
     model = resident.model
     layers = [each for each in resident.weights.matrices if each not in (model.embedding, model.head)]
     nbytes = sum(_bytes_read(resident, matrix, tokens) for matrix in [*layers, model.head])
@@ -37,6 +37,18 @@ def prefill_seconds(resident, tokens, attention_width, rates, matmul_rate):
     attention = 4 * attention_width * tokens * (tokens + 1) / 2  # two products for each query and each key before it
     arithmetic = matmuls / matmul_rate + attention / rates["matmul_flops_per_second"]
     return max(nbytes / rates["read_bytes_per_second"], arithmetic)
+
+
+def turn_seconds(runner, cached, new, attention_width, rates):
+    """A chunk of the new tokens, which attend to the cached ones too, and then a round."""
+    resident, rate = runner.resident, rates["matmul_flops_per_second"]
+    cache_seconds = cached * resident.memory.page_bytes / PAGE_TOKENS / rates["read_bytes_per_second"]
+    attention = max(cache_seconds, 4 * attention_width * new * cached / rate)
+    return (
+        prefill_seconds(resident, new, attention_width, rates, rate)
+        + attention
+        + round_seconds(runner, 1, 0, cached, rates)
+    )
 
 
 def _bytes_read(resident, matrix, tokens):

@@ -21,8 +21,8 @@ from pathlib import Path
 import attrs
 import floors
 
-from ninfer.bench.kernels import ROUND_TOKENS, chunk_kernels, round_kernels
-from ninfer.bench.measurements import Decode, Gap, Prefill
+from ninfer.bench.kernels import ROUND_TOKENS, chunk_kernels, round_kernels, turn_kernels
+from ninfer.bench.measurements import Decode, Gap, Prefill, Turn
 from ninfer.bench.sensors import Sensors
 from ninfer.bench.session import Session, ceilings, plan_for
 from ninfer.cli import bench
@@ -69,6 +69,8 @@ def parse(argv):
 def workload_of(row):
     if "decode" in row:
         return Decode(**{"context": 1024, "tokens": 128} | row["decode"])
+    if "turn" in row:
+        return Turn(**row["turn"])
     return Prefill(row["prefill"]) if "prefill" in row else Gap(row["gap"])
 
 
@@ -90,6 +92,9 @@ def floor_of(settings, session, workload, result, rates):
         matmul_rate = rates["narrow_flops_per_second"] or rates["matmul_flops_per_second"]
         seconds = floors.prefill_seconds(session.resident, workload.tokens, width, rates, matmul_rate)
         return {"ms": 1000 * seconds, "tokens_per_second": workload.tokens / seconds}
+    if isinstance(workload, Turn):
+        width = settings.table["attention_width"][session.plan.options.model]
+        return {"ms": 1000 * floors.turn_seconds(session.runner, workload.cached, workload.new, width, rates)}
     if isinstance(workload, Gap):  # one round, were the prompt cut finely enough
         return {"ms": 1000 * floors.round_seconds(session.runner, 1, 0, 0, rates)}
     drafts = result["drafts"] if workload.forced_copies else 0  # 0 gives the narrowest round
@@ -137,6 +142,8 @@ def measure(settings, names):
                 match workload_of(rows[name]):
                     case Decode() as decode:
                         yield "kernels", {"row": name, **round_kernels(session, decode)}
+                    case Turn() as turn:
+                        yield "kernels", {"row": name, **turn_kernels(session, turn)}
                     case Prefill(tokens) | Gap(tokens):
                         yield "kernels", {"row": name, **chunk_kernels(session, tokens)}
         yield "closed", None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ninfer.bench.measurements import Decode
+from ninfer.bench.measurements import Decode, Turn
 from ninfer.bench.session import Json, Session
 from ninfer.devices.device import Work
 from ninfer.devices.program import program
@@ -51,6 +51,16 @@ def chunk_kernels(session: Session, prompt_tokens: int) -> Json:
     """Of a prompt's last whole chunk."""
     count = min(prompt_tokens - 1, session.plan.options.chunk_tokens)
     start = (prompt_tokens - 1) // count * count - count
+    return _chunk_kernels(session, prompt_tokens, start, count)
+
+
+def turn_kernels(session: Session, turn: Turn) -> Json:
+    """Of the chunk that has a turn's new tokens, or the first such."""
+    count, length = min(turn.new, session.plan.options.chunk_tokens), turn.cached + turn.new
+    return _chunk_kernels(session, length, turn.cached - 1, count)
+
+
+def _chunk_kernels(session: Session, prompt_tokens: int, start: int, count: int) -> Json:
     session.take_device()
     _seat(session, 0, session.job(session.prompt(prompt_tokens), 1), prompt_tokens + 1, start)
     whole = [session.runner.prefill(0, start, count) for _ in range(_PASSES)]

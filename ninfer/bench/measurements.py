@@ -13,8 +13,9 @@ import numpy as np
 
 from ninfer.bench.figures import spread
 from ninfer.bench.session import Json, Needs, Session, await_tokens, finish
-from ninfer.engine.messages import Job, Statistics
+from ninfer.engine.messages import Job, Started, Statistics
 from ninfer.engine.scheduler import PREFILL_TOKENS_PER_ROUND
+from ninfer.errors import OptionError
 from ninfer.ops.rounds import BASE_WIDTH, MAX_WIDTH
 
 _LONGEST_WARM_UP = 8192  # tokens; a longer prompt warms the card up by itself
@@ -101,11 +102,38 @@ class Prefill:
         return Needs(self.tokens + 1, [self.tokens + 1])
 
     def run(self, session: Session, repeats: int) -> Json:
-        _first_token_seconds(session, min(self.tokens, _LONGEST_WARM_UP))
-        runs = [_first_token_seconds(session, self.tokens) for _ in range(repeats)]
+        _first_token_seconds(session, session.prompt(min(self.tokens, _LONGEST_WARM_UP)))
+        runs = [_first_token_seconds(session, session.prompt(self.tokens)) for _ in range(repeats)]
         seconds = statistics.median(runs)
         rate = self.tokens / seconds
         return {"tokens": self.tokens, "tokens_per_second": rate, "ms": 1000 * seconds, "spread": spread(runs)}
+
+
+@attrs.frozen(kw_only=True)
+class Turn:
+    """An agent's turn: from submitting a cached conversation with some new tokens, to its first output token."""
+
+    cached: int
+    new: int
+    made_up_context: bool = False
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.cached + self.new + 1, [self.cached + self.new + 1])
+
+    def run(self, session: Session, repeats: int) -> Json:
+        """Each run continues the same history in another way."""
+        history = session.prompt(self.cached)
+        session.runner.skipping = self.made_up_context
+        try:
+            _first_token_seconds(session, history)
+        finally:
+            session.runner.skipping = False
+        runs = [
+            _first_token_seconds(session, history + session.prompt(self.new), self.cached - 1)
+            for _ in range(1 + repeats)
+        ][1:]
+        return {**attrs.asdict(self), "ms": 1000 * statistics.median(runs), "spread": spread(runs)}
 
 
 @attrs.frozen
@@ -146,12 +174,16 @@ class Gap:
         return float(np.diff(arrivals).max())
 
 
-def _first_token_seconds(session: Session, tokens: int) -> float:
-    job = session.job(session.prompt(tokens), 1)
+def _first_token_seconds(session: Session, prompt: tuple[int, ...], cached: int = 0) -> float:
+    """The context cache must supply the first `cached` tokens."""
+    job = session.job(prompt, 1)
     session.runtime.wait_until_idle()
     started = time.perf_counter()
     ticket = session.runtime.submit(job)
+    reused = next((update.reuse.tokens for update in ticket if isinstance(update, Started)), 0)
     await_tokens(ticket)
     seconds = time.perf_counter() - started
     finish(ticket)
+    if reused < cached:
+        raise OptionError("the turn's history was not cached; drop --no-prefix-reuse, or give the cache more room")
     return seconds

@@ -22,6 +22,7 @@ from ninfer.ops.residual import Columns
 from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
 from ninfer.ops.sampler import score
 from ninfer.ops.slots import SPAN
+from ninfer.ops.wide_tiling import BLOCK_TOKENS, fused_prefill_tokens
 
 HiddenReader = Callable[[Batch, Tensor], None]
 
@@ -102,13 +103,23 @@ def rehearse_media(resident: Resident, longest_chunk: int) -> None:
     with_media(batch, embed(batch, resident.model.embedding))
 
 
+def short_widths(resident: Resident, longest_chunk: int) -> list[int]:
+    """Those of a GPU's short chunks. Longer ones are faster through cuBLAS, though it needs the weights dequantised."""
+    if not (card := resident.device.card):
+        return []
+    narrowing = resident.weights.narrowing
+    longest = min(fused_prefill_tokens(card, narrow=bool(narrowing and narrowing.description)), longest_chunk)
+    return [8, 32, *range(BLOCK_TOKENS, longest + BLOCK_TOKENS, BLOCK_TOKENS)]
+
+
 class ShortChunk:
-    """A prefill of up to `width` tokens of text, which can be captured."""
+    """A prefill of up to `width` tokens of text, as a CUDA graph: launching its kernels takes longer than they do."""
 
     def __init__(self, resident: Resident, width: int) -> None:
         self.width = width
         self._resident = resident
-        self._batch = Batch(resident.device, resident.table, resident.device.scratch("spans", (1,), SPAN), width, True)
+        spans = resident.device.scratch("spans", (1,), SPAN)
+        self._batch = Batch(resident.device, resident.table, spans, width, prefill=True, padded=True)
         self._work: Work = self._consume
 
     def prepare(self, as_graph: bool) -> None:

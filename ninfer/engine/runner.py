@@ -12,11 +12,11 @@ from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.mover import page_runs
 from ninfer.engine.media import runs_of_chunk
 from ninfer.engine.messages import Constraint, Job, Media
-from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media
+from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media, short_widths
 from ninfer.engine.resident import Resident
 from ninfer.engine.widths import Widths
 from ninfer.errors import CheckpointError
-from ninfer.ops.batch import SHORT_PREFILL, SHORT_WIDTHS, Batch
+from ninfer.ops.batch import SHORT_PREFILL, Batch
 from ninfer.ops.copies import copy_pieces
 from ninfer.ops.prompt_ranking import rank_prompt, ranking_buffers
 from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
@@ -60,13 +60,14 @@ class Runner:
             for size in self._sizes
             for width in self.widths.for_batch(size)
         }
-        self._short_chunks = [ShortChunk(resident, width) for width in SHORT_WIDTHS if self._device.card]
+        self._longest_chunk = min(options.chunk_tokens, self._table.max_context - 1)
+        self._short_chunks = [ShortChunk(resident, width) for width in short_widths(resident, self._longest_chunk)]
 
     def prepare(self) -> None:
         """Runs every shape of pass once and captures the rounds, so that no request waits for that."""
-        longest = min(self._options.chunk_tokens, self._table.max_context - 1)
+        longest = self._longest_chunk
         # Short chunks prepare themselves below, but not the head that scoring adds to them.
-        shorter = SHORT_WIDTHS if self.resident.losses else (SHORT_PREFILL,)
+        shorter = (8, 32, SHORT_PREFILL) if self.resident.losses else (SHORT_PREFILL,)
         for count in (longest, *(min(longest, width) for width in shorter)):
             scored = count if self.resident.losses else 0
             self._device.warm_up(functools.partial(prefill, self.resident, 0, 0, count, scored))

@@ -118,14 +118,14 @@ class Attention:
     def _launch_attend(self, card: Card, batch: Batch, queries: Tensor, projected: Projection, out: Tensor) -> None:
         device, cache, head_dim = batch.device, self.cache, self.cache.head_dim
         rows = batch.width * self.query_heads // cache.heads  # that share one head's keys
-        if batch.bulk:
+        if batch.long_prefill:
             shape = bulk_shape(card, head_dim, segment_keys(cache.heads, head_dim))
         else:  # all short chunks share a kernel, so that none is left to compile when a request arrives
             shape = round_shape(card, head_dim, cache.codec, None if batch.prefill else rows)
         row_blocks = -(-rows // shape.block_rows)
-        splits = count_splits(card, cache.heads, row_blocks, batch.prefill, batch.bulk)
+        splits = count_splits(card, cache.heads, row_blocks, batch.prefill, batch.long_prefill)
         partials = batch.tokens * self.query_heads * splits
-        if batch.bulk:  # a shorter chunk has more splits, and must find the room there
+        if batch.long_prefill:  # a shorter chunk has more splits, and must find the room there
             partials = max(partials, shape.block_rows * card.multiprocessors)
         sums = device.scratch("attention sums", (partials, head_dim), np.float32)
         weights = device.scratch("attention weights", (partials, 2), np.float32)
@@ -140,7 +140,7 @@ class Attention:
         grid = cache.heads * splits, row_blocks, batch.sequences
         inputs = queries, batch.spans, batch.width, splits, sums, weights
         attend = functools.partial(device.launch, kernel, "attend", grid, shape.threads, shared=shape.shared_bytes)
-        if batch.bulk:
+        if batch.long_prefill:
             for segment, start in self._decode_segments(batch, kernel, shape):
                 attend(*inputs, segment, start)
         else:

@@ -74,7 +74,9 @@ def round_shape(card: Card, head_dim: int, codec: KvCodec, rows: int | None) -> 
         "BY_WARPGROUPS": card.has_warpgroups,
         "BLOCKS_TO_FIT": ROUND_BLOCKS,
     }
-    return AttentionShape("attention_round.cu", block_rows, constants, stages * stage_bytes + block_rows * row_bytes + 1024)
+    return AttentionShape(
+        "attention_round.cu", block_rows, constants, stages * stage_bytes + block_rows * row_bytes + 1024
+    )
 
 
 def count_splits(card: Card, heads: int, row_blocks: int, prefill: bool, bulk: bool) -> int:

@@ -9,10 +9,8 @@ from ninfer.devices.device import Device, Work
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.slots import SlotTable
 
-# Prefill of up to this many tokens uses the decode kernels: dequantising every weight would take longer.
+# Prefill of up to this many tokens always uses a round's matmuls and attention.
 SHORT_PREFILL = 64
-# On a GPU it is padded to one of these and replayed as a graph: launching its kernels would take longer than they do.
-SHORT_WIDTHS = (8, 32, SHORT_PREFILL)
 
 
 class LiveSpan(NamedTuple):
@@ -36,7 +34,7 @@ class Batch:
     """`sequences` rows of `width` tokens. Activations are [sequences x width, features].
 
     Only the device knows which slots the rows belong to and how many tokens of each are live, so one captured
-    pass serves every round of that shape. A prefill batch is one sequence; unless it is short, all its tokens are live.
+    pass serves every round of that shape. A prefill batch is one sequence; unless it is padded, all its tokens are live.
     A barrier follows whatever writes the spans, so a kernel may read them, and the page table, before it waits.
     """
 
@@ -45,6 +43,7 @@ class Batch:
     spans: Tensor  # SPAN [sequences]
     width: int
     prefill: bool = False
+    padded: bool = False  # a short chunk, padded to the width of its graph
     end: int | None = None  # the position after its last token, if the host knows it
     inlay: Inlay | None = None
     before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
@@ -60,7 +59,11 @@ class Batch:
 
     @property
     def bulk(self) -> bool:
-        """Arithmetic limits this pass, and not the reading of weights."""
+        """Whether it is a chunk of a prompt whose matmuls go to cuBLAS, each after dequantising its weights."""
+        return self.long_prefill and not self.padded
+
+    @property
+    def long_prefill(self) -> bool:
         return self.prefill and self.width > SHORT_PREFILL
 
     def activations(self, name: str, features: int) -> Tensor:

@@ -52,14 +52,19 @@ def expert_mlps(
         )
 
     # Every prefill of a kind uses the same kernels, so that none is left to compile when a request arrives.
-    group_size = 32 if batch.bulk else 8 if batch.prefill or batch.tokens > 4 else 4
+    group_size = (
+        32 if batch.bulk or (batch.prefill and pairs > 8 * experts) else 8 if batch.prefill or batch.tokens > 4 else 4
+    )
     expected_groups = experts if batch.prefill else min(experts, 1 << (pairs - 1).bit_length())
     grouped = batch.prefill or batch.tokens > 1  # one token's experts all differ, so each pair is a group as it stands
     most_groups = min(pairs, experts + pairs // group_size)
     groups = device.scratch("expert groups", (experts + pairs // 4, 4), np.int32)
     order = device.scratch("expert order", (pairs,), np.int32)
     if grouped:
-        sizes, threads = (pairs, experts, group_size, most_groups), 1024 if batch.bulk else 32 * -(-experts // 32)
+        sizes, threads = (
+            (pairs, experts, group_size, most_groups),
+            1024 if batch.long_prefill else 32 * -(-experts // 32),
+        )
         device.launch(program(HERE / "grouping.cu"), "group_pairs", (1,), threads, choices, *sizes, groups, order)
 
     hidden = device.scratch("expert hidden", (pairs, width), device.activation_dtype)

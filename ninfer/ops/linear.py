@@ -110,7 +110,7 @@ def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
 def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling | WideTiling:
     card, layout = batch.device.card, matrix.layout
     assert card
-    # A short prefill of any length uses a kernel of SHORT_WIDTHS, so that none is left to compile when it arrives.
+    # A short prefill of any length shares a kernel with a short chunk's graph, so that none is left to compile when it arrives.
     for tokens in (8, 32) if batch.prefill else (4, 8, 16, 32):
         if batch.tokens <= tokens:
             return choose_tiling(card, layout, tokens, square_parts(x))

@@ -60,11 +60,16 @@ class WideTiling:
         }
 
 
+def fused_prefill_tokens(card: Card, narrow: bool) -> int:
+    """The longest chunk that this matmul serves faster than cuBLAS does, in 16 bits or in `narrow` ones."""
+    return (192 if card.has_warpgroups else 128) if narrow else 512
+
+
 @functools.cache
 def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, splits: int) -> WideTiling:
     if card.has_warpgroups:
         return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 12, 12, 1, True)
-    return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 4, 8, 1, False)
+    return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 8, 1, False)
 
 
 def fitted(
