@@ -29,7 +29,7 @@ def round_seconds(runner, sequences, drafts, context, rates):
 
 
 def prefill_seconds(resident, tokens, attention_width, rates, matmul_rate):
-    """A drafter's matrices count as the model's. Matrices are multiplied at `matmul_rate`, and attention in bfloat16."""
+    """Matrices, a drafter's too, are multiplied at `matmul_rate`, and attention in bfloat16."""
     model = resident.model
     layers = [each for each in resident.weights.matrices if each not in (model.embedding, model.head)]
     nbytes = sum(_bytes_read(resident, matrix, tokens) for matrix in [*layers, model.head])

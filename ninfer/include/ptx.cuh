@@ -205,7 +205,7 @@ DEV void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;"
 
 template <bool ADD, bool TRANSPOSED, int N>
 DEV void warpgroup_step(float (&sums)[N][4], const u32 (&a)[4], u64 descriptor) {
-  static_assert(N <= 4 || N == 6 || N == 8 || N == 9);
+  static_assert(N <= 4 || N == 6 || (N >= 8 && N <= 10));
   if constexpr (N == 1) WGMMA_(8, "%0,%1,%2,%3", "{%4,%5,%6,%7}, %8, %9, 1, 1, %10;", FOUR_(0));
   if constexpr (N == 2) WGMMA_(16, FIRST_8_, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14;", FOUR_(0), FOUR_(1));
   if constexpr (N == 3)
@@ -215,6 +215,9 @@ DEV void warpgroup_step(float (&sums)[N][4], const u32 (&a)[4], u64 descriptor) 
   if constexpr (N == 8) WGMMA_(64, FIRST_32_, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", SIXTEEN_(0), SIXTEEN_(4));
   if constexpr (N == 9)
     WGMMA_(72, FIRST_32_ ",%32,%33,%34,%35", "{%36,%37,%38,%39}, %40, %41, 1, 1, %42;", SIXTEEN_(0), SIXTEEN_(4), FOUR_(8));
+  if constexpr (N == 10)
+    WGMMA_(80, FIRST_32_ ",%32,%33,%34,%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44, %45, 1, 1, %46;", SIXTEEN_(0),
+           SIXTEEN_(4), FOUR_(8), FOUR_(9));
 }
 
 // Keeps the compiler from moving uses of the sums in among the asynchronous instructions.

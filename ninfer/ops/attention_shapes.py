@@ -80,7 +80,7 @@ def round_shape(card: Card, head_dim: int, codec: KvCodec, rows: int | None) -> 
 
 
 def count_splits(card: Card, heads: int, row_blocks: int, prefill: bool, bulk: bool) -> int:
-    """Split-KV. In a round it must not depend on the batch. Prefill takes as few splits as keep the card evenly busy."""
+    """Split-KV. A round's must not depend on the batch. Prefill takes as few splits as keep the card evenly busy."""
     places = card.multiprocessors * (1 if bulk else ROUND_BLOCKS)
     fewest = max(1, min(MAX_SPLITS, places // (heads * (row_blocks if prefill else 1))))
     if bulk or not prefill:

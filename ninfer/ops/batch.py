@@ -34,7 +34,7 @@ class Batch:
     """`sequences` rows of `width` tokens. Activations are [sequences x width, features].
 
     Only the device knows which slots the rows belong to and how many tokens of each are live, so one captured
-    pass serves every round of that shape. A prefill batch is one sequence; unless it is padded, all its tokens are live.
+    pass serves every round of that shape. A prefill batch is one sequence; unless padded, all its tokens are live.
     A barrier follows whatever writes the spans, so a kernel may read them, and the page table, before it waits.
     """
 

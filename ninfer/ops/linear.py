@@ -12,7 +12,7 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.bulk import DEQUANTISED, gemm_workspace
 from ninfer.ops.matrix import Layout, Matrix
 from ninfer.ops.projection import Projection
-from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_splits, choose_tiling
+from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_tiling
 from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
 from ninfer.ops.wide_tiling import WideTiling, choose_wide_tiling
@@ -110,11 +110,11 @@ def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
 def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling | WideTiling:
     card, layout = batch.device.card, matrix.layout
     assert card
-    # A short prefill of any length shares a kernel with a short chunk's graph, so that none is left to compile when it arrives.
+    # A short prefill of any length shares a graph's kernel, so that none is left to compile when it arrives.
     for tokens in (8, 32) if batch.prefill else (4, 8, 16, 32):
         if batch.tokens <= tokens:
             return choose_tiling(card, layout, tokens, square_parts(x))
-    return choose_wide_tiling(card, layout, batch.tokens, square_parts(x), choose_splits(card, layout))
+    return choose_wide_tiling(card, layout, batch.tokens, square_parts(x), batch.prefill)
 
 
 def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) -> None:

@@ -124,7 +124,7 @@ def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
 
 
 def choose_splits(card: Card, layout: Layout) -> int:
-    """Split-K of every round: the fewest splits that give each block about six tiles. Smaller ones read mostly tokens."""
+    """A round's split-K: the fewest splits that give each block about six tiles. Smaller ones read mostly tokens."""
     if layout.paired:  # SwiGLU in the epilogue needs whole sums
         return 1
     records, tiles = layout.records, layout.rows // TILE_ROWS

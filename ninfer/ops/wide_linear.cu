@@ -5,13 +5,16 @@
 // the tokens' columns and the tiles' weights, through a ring of STAGES stages in shared memory. Weights are decoded into
 // registers as the A operand, and the tokens are B, for mma.sync or, on Hopper, for wgmma.
 //
-// With equal SPLITS a token's sums have the same bits as in matmul.cuh, which keeps rounds batch-invariant: even and odd
-// slices are added up apart, and a group's scale is applied to its float32 sum.
+// In a round, a token's sums have the same bits as in matmul.cuh, which keeps it batch-invariant: even and odd slices
+// are added up apart, and a group's scale is applied to its float32 sum. Prefill is free of that, so its weights are
+// PRESCALED: multiplied by their scales as they are decoded, which leaves the registers for twice as many tokens.
 #include "norm_scale.cuh"
 
-constexpr int THREADS = 32 * WARPS, TOKEN_GROUPS = TOKENS / 8, STEPS = RECORDS / SPLITS;
+constexpr int THREADS = 32 * WARPS, STEPS = RECORDS / SPLITS;
+// A warp has SETS of sums for each tile: of the even and the odd slices, or if PRESCALED, of SET_TOKENS tokens each.
+constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS, TOKEN_GROUPS = SET_TOKENS / 8;
 constexpr int SLICE_BYTES = 2 * SLICE_COLUMNS * TOKENS;  // of the tokens; a stage has two slices, then the weights
-static_assert(STEPS * SPLITS == RECORDS && WARPS % 4 == 0 && (!BY_WARPGROUPS || WARP_TILES == 1));
+static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 && (!BY_WARPGROUPS || PRESCALED || WARP_TILES == 1));
 
 // Where 16 bytes of a token lie in a slice: the 128-byte swizzle, ptx.cuh's Swizzled.
 DEV int place_of_chunk(int token, int chunk) { return 128 * token + 16 * (chunk ^ token % 8); }
@@ -21,15 +24,16 @@ struct Block {
   using Weights = typename Share::Weights;
   using Format = typename Weights::Format;
   using Decoded = Slice<Format::GROUPS>;
+  static constexpr bool SCALES_SUMS = Format::GROUPS > 0 && !PRESCALED;
   static constexpr int TILES = Share::BLOCK_TILES, WEIGHT_BYTES = TILES * Format::RECORD_BYTES;
-  static constexpr int GROUPS = Format::GROUPS ? Format::GROUPS : 1, GROUP_STEPS = 4 / GROUPS;
+  static constexpr int GROUPS = SCALES_SUMS ? Format::GROUPS : 1, GROUP_STEPS = 4 / GROUPS;
   static constexpr int PASS_TOKENS = THREADS / 16;
   static_assert(2 * SLICE_BYTES + WEIGHT_BYTES <= STAGE_BYTES);
 
   u8* ring;
   int tokens;  // that this block serves
   int warp;    // through a shuffle, so that the compiler knows it is the same in all lanes
-  float sums[2][WARP_TILES][TOKEN_GROUPS][4] = {};  // of the even and the odd slices
+  float sums[SETS][WARP_TILES][TOKEN_GROUPS][4] = {};
 
   // What this thread copies next. Each fetch moves these on by a record, so the loop works out no addresses.
   const u8* next_weights;
@@ -68,8 +72,27 @@ struct Block {
   DEV int warp_tile(int m) const { return m * WARPS + warp; }
 
   DEV void decode(Decoded (&slices)[WARP_TILES], const u8* stage, int index) const {
-    UNROLL for (int m = 0; m < WARP_TILES; m++)
+    UNROLL for (int m = 0; m < WARP_TILES; m++) {
       slices[m] = Format::decode(stage + 2 * SLICE_BYTES + min(warp_tile(m), TILES - 1) * Format::RECORD_BYTES, index);
+      if constexpr (PRESCALED && Format::GROUPS > 0) apply_scales(slices[m]);
+    }
+  }
+
+  // A scale has more bits than a bfloat16, so it is split in two, and each weight is rounded about once.
+  static DEV void apply_scales(Decoded& slice) {
+    UNROLL for (int group = 0; group < Format::GROUPS; group++) {
+      const auto& scales = slice.scales[group];
+      const u32 high = pack_pair(scales[0], scales[1]);
+      const u32 low = pack_pair(scales[0] - first_of(high), scales[1] - second_of(high));
+      UNROLL for (int i = 0; i < 16 / Format::GROUPS; i++) {
+        u32& pair = slice.pairs[16 / Format::GROUPS * group + i];
+        pair = fma_pairs(pair, twice(high, i % 2), fma_pairs(pair, twice(low, i % 2), 0x80008000));
+      }
+    }
+  }
+
+  static DEV const auto& steps_of(const Decoded& slice, int group) {
+    return reinterpret_cast<const u32 (*)[GROUP_STEPS][4]>(slice.pairs)[group];
   }
 
   static DEV void add_scaled(float (&into)[4], const float (&unscaled)[4], const float (&scales)[2]) {
@@ -79,31 +102,35 @@ struct Block {
   // Adds the products of slice `index` to its sums. Calls meanwhile() once, while the tensor cores work.
   template <typename Meanwhile>
   DEV void multiply_slice(const Decoded (&slices)[WARP_TILES], const u8* stage, int index, Meanwhile meanwhile) {
-    const u8* const x = stage + index * SLICE_BYTES;
-    if constexpr (BY_WARPGROUPS) {
+    constexpr int PARTS = PRESCALED ? SETS : 1;  // of the tokens
+    auto x = [&](int part) { return stage + index * SLICE_BYTES + 128 * SET_TOKENS * part; };
+    auto& my_sums = *reinterpret_cast<float (*)[PARTS][WARP_TILES][TOKEN_GROUPS][4]>(sums[PRESCALED ? 0 : index]);
+    if constexpr (BY_WARPGROUPS && SCALES_SUMS) {
       UNROLL for (int group = 0; group < GROUPS; group++) {
-        u32 a[GROUP_STEPS][4];
-        UNROLL for (int i = 0; i < 4 * GROUP_STEPS; i++) a[i / 4][i % 4] = slices[0].pairs[4 * GROUP_STEPS * group + i];
         float unscaled[TOKEN_GROUPS][4];
-        auto& into = Format::GROUPS ? unscaled : sums[index][0];
-        warpgroup_start<Format::GROUPS == 0, false, Swizzled>(into, a, x + 32 * GROUP_STEPS * group);
+        warpgroup_start<false, false, Swizzled>(unscaled, steps_of(slices[0], group), x(0) + 32 * GROUP_STEPS * group);
         if (group == GROUPS - 1) meanwhile();
-        warpgroup_finish(into);
-        if constexpr (Format::GROUPS > 0)
-          UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) add_scaled(sums[index][0][n], unscaled[n], slices[0].scales[group]);
+        warpgroup_finish(unscaled);
+        UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) add_scaled(my_sums[0][0][n], unscaled[n], slices[0].scales[group]);
       }
+    } else if constexpr (BY_WARPGROUPS) {
+      UNROLL for (int m = 0; m < WARP_TILES; m++)
+        UNROLL for (int part = 0; part < PARTS; part++) warpgroup_start<true, false, Swizzled>(my_sums[part][m], steps_of(slices[m], 0), x(part));
+      meanwhile();
+      UNROLL for (int m = 0; m < WARP_TILES; m++)
+        UNROLL for (int part = 0; part < PARTS; part++) warpgroup_finish(my_sums[part][m]);
     } else {
-      UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
+      UNROLL for (int eight = 0; eight < PARTS * TOKEN_GROUPS; eight++) {
         u32 b[2][4];  // [32 columns]
         UNROLL for (int half = 0; half < 2; half++)
-          load_blocks(b[half], x + 1024 * n + place_of_chunk(lane_index() % 8, lane_index() / 8 + 4 * half));
+          load_blocks(b[half], x(0) + 1024 * eight + place_of_chunk(lane_index() % 8, lane_index() / 8 + 4 * half));
         UNROLL for (int m = 0; m < WARP_TILES; m++)
           UNROLL for (int group = 0; group < GROUPS; group++) {
             float unscaled[4] = {};
-            auto& into = Format::GROUPS ? unscaled : sums[index][m][n];
+            auto& total = my_sums[eight / TOKEN_GROUPS][m][eight % TOKEN_GROUPS];
             UNROLL for (int k = group * GROUP_STEPS; k < (group + 1) * GROUP_STEPS; k++)
-              mma(into, slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
-            if constexpr (Format::GROUPS > 0) add_scaled(sums[index][m][n], unscaled, slices[m].scales[group]);
+              mma(SCALES_SUMS ? unscaled : total, slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
+            if constexpr (SCALES_SUMS) add_scaled(total, unscaled, slices[m].scales[group]);
           }
       }
       meanwhile();
@@ -147,10 +174,16 @@ struct Block {
       };
       if constexpr (DECODE_AHEAD) {
         // Software pipelining: each slice is decoded while the one before it is multiplied.
-        multiply_slice(even, ring + current, 0, [&] { decode(odd, ring + current, 1); });
-        await_stages<STAGES - 3>();  // `next` has arrived, and no thread still reads `spare`
-        multiply_slice(odd, ring + current, 1, [&] { decode(even, ring + next, 0); });
-        refill();
+        multiply_slice(even, ring + current, 0, [&] {
+          decode(odd, ring + current, 1);
+          if (INSIDE) await_stages<STAGES - 3>();  // `next` has arrived, and no thread still reads `spare`
+        });
+        if (!INSIDE) await_stages<STAGES - 3>();
+        multiply_slice(odd, ring + current, 1, [&] {
+          if (INSIDE) refill();
+          decode(even, ring + next, 0);
+        });
+        if (!INSIDE) refill();
       } else {
         await_stages<STAGES - 2>();  // `current` has arrived, and no thread still reads `spare`
         refill();
@@ -174,9 +207,10 @@ struct Block {
       UNROLL for (int i = 0; i < 4; i++) {
         const int row = warp_tile(m) * TILE_ROWS + lane_index() / 4 + i / 2 * 8;
         const float row_scale = Weights::row_scale(matrix, first_tile * TILE_ROWS + row);
-        UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
-          const int token = 8 * n + lane_index() % 4 * 2 + i % 2;
-          totals[token][row] = (sums[0][m][n][i] + sums[1][m][n][i]) * token_scales[token] * row_scale;
+        UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
+          const int token = 8 * eight + lane_index() % 4 * 2 + i % 2, n = eight % TOKEN_GROUPS;
+          const float sum = PRESCALED ? sums[eight / TOKEN_GROUPS][m][n][i] : sums[0][m][n][i] + sums[SETS - 1][m][n][i];
+          totals[token][row] = sum * token_scales[token] * row_scale;
         }
       }
     }

@@ -6,12 +6,12 @@ import attrs
 
 from ninfer.devices.card import Card
 from ninfer.ops.matrix import Layout, Segment
-from ninfer.ops.tiling import Share
+from ninfer.ops.tiling import Share, choose_splits
 from ninfer.ops.weight_format import RECORD_COLUMNS, TILE_ROWS
 
 BLOCK_TOKENS = 64
 _MAX_STAGES = 7
-_BLOCK_OVERHEAD_BYTES = 1024 + 512  # to align the ring for wgmma, and the tokens' scales
+_BLOCK_OVERHEAD_BYTES = 1024 + 768  # to align the ring for wgmma, and the tokens' scales
 _DRIVER_BYTES = 1024  # of shared memory, for each block after a multiprocessor's first
 
 
@@ -32,7 +32,9 @@ class WideTiling:
     decode_ahead: bool
     resident: int  # blocks on a multiprocessor
     shared_bytes: int
+    prescaled: bool
     fence: bool = True
+    inside: bool = True
 
     @property
     def blocks(self) -> int:
@@ -57,6 +59,8 @@ class WideTiling:
             "DECODE_AHEAD": self.decode_ahead,
             "BLOCKS_TO_FIT": self.resident,
             "FENCE": self.fence,
+            "INSIDE": self.inside,
+            "PRESCALED": self.prescaled,
         }
 
 
@@ -66,7 +70,12 @@ def fused_prefill_tokens(card: Card, narrow: bool) -> int:
 
 
 @functools.cache
-def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, splits: int) -> WideTiling:
+def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, prefill: bool) -> WideTiling:
+    splits = choose_splits(card, layout)
+    if prefill and tokens > BLOCK_TOKENS:
+        if card.has_warpgroups:
+            return fitted(card, layout, 160 if tokens % 160 == 0 else 128, square_parts, splits, 12, 12, 1, True, True)
+        return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 16, 1, False, True)
     if card.has_warpgroups:
         return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 12, 12, 1, True)
     return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 8, 1, False)
@@ -82,6 +91,7 @@ def fitted(
     tiles: int,
     resident: int,
     ahead: bool,
+    prescaled: bool = False,
 ) -> WideTiling:
     room = (card.shared_bytes - (resident - 1) * _DRIVER_BYTES) // resident - _BLOCK_OVERHEAD_BYTES
     token_bytes, step = tokens * RECORD_COLUMNS * 2, 2 if layout.paired else 1
@@ -112,5 +122,6 @@ def fitted(
         by_warpgroups=card.has_warpgroups,
         decode_ahead=ahead and stages >= 3,
         resident=resident,
+        prescaled=prescaled,
         shared_bytes=max(stages * stage_bytes, sum_bytes) + 1024,
     )

@@ -53,6 +53,21 @@ def test_a_token_has_the_same_bits_in_any_batch(device, rows):
         np.testing.assert_array_equal(read(device, multiply(device, linear, x[some], matrix)), together[some])
 
 
+@pytest.mark.parametrize("warpgroups", [False, True], ids=["mma", "wgmma"])
+@pytest.mark.parametrize("tokens", [128, 160])
+def test_a_padded_chunk_scales_its_weights_as_it_decodes_them(device, warpgroups, tokens):
+    if not device.card or (warpgroups and device.card.name != EMULATED_CARD.name and not device.card.has_warpgroups):
+        pytest.skip("only the kernels of a GPU")
+    if warpgroups:
+        device.card = attrs.evolve(device.card, capability=90, dependent_launch=True, shared_bytes=227 << 10)
+    parts = {name: (random(len(name), 24, 256), FORMATS[name]) for name in ("q5", "q8", "nvfp4", "bf16")}
+    x = random(1, tokens, 256)
+    batch = attrs.evolve(make_batch(device, [(0, 0, tokens)], tokens, prefill=True), padded=True)
+    projected = linear(batch, on_device(device, x), make_matrix(device, parts))
+    for role, part in parts.items():
+        assert relative_error(read(device, projected, role), x.astype(np.float64) @ decoded(*part).T) < 2.5e-3
+
+
 @pytest.mark.parametrize("formats", [("q4", "q4"), ("fp8", "fp8"), ("q4", "q6")], ids="+".join)
 @pytest.mark.parametrize("tokens", [5, 70])
 def test_gated_linear(device, formats, tokens):
