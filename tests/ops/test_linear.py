@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 import pytest
 from support.batches import ArrayTensor, decoded, make_batch, make_matrix, read, stored_on
-from support.devices import on_device, relative_error
+from support.devices import on_device, relative_error, require
 
 from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
@@ -18,7 +18,7 @@ from ninfer.ops.sources import RandomTensor
 from ninfer.ops.tiling import choose_tiling
 from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
-from ninfer.testing.emulator import EMULATED_CARD
+from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 
 FORMATS = {each.name: each for each in Registry().weight_formats}
 
@@ -53,19 +53,23 @@ def test_a_token_has_the_same_bits_in_any_batch(device, rows):
         np.testing.assert_array_equal(read(device, multiply(device, linear, x[some], matrix)), together[some])
 
 
-@pytest.mark.parametrize("warpgroups", [False, True], ids=["mma", "wgmma"])
 @pytest.mark.parametrize("tokens", [128, 160])
-def test_a_padded_chunk_scales_its_weights_as_it_decodes_them(device, warpgroups, tokens):
-    if not device.card or (warpgroups and device.card.name != EMULATED_CARD.name and not device.card.has_warpgroups):
-        pytest.skip("only the kernels of a GPU")
-    if warpgroups:
-        device.card = attrs.evolve(device.card, capability=90, dependent_launch=True, shared_bytes=227 << 10)
+def test_a_padded_chunk(device, tokens):
+    """On a GPU, its weights are scaled and rounded to bfloat16 as they are decoded."""
     parts = {name: (random(len(name), 24, 256), FORMATS[name]) for name in ("q5", "q8", "nvfp4", "bf16")}
     x = random(1, tokens, 256)
     batch = attrs.evolve(make_batch(device, [(0, 0, tokens)], tokens, prefill=True), padded=True)
-    projected = linear(batch, on_device(device, x), make_matrix(device, parts))
+    projected = linear(batch, on_device(device, x.astype(device.activation_dtype)), make_matrix(device, parts))
     for role, part in parts.items():
-        assert relative_error(read(device, projected, role), x.astype(np.float64) @ decoded(*part).T) < 2.5e-3
+        expected = x.astype(np.float64) @ decoded(*part).T
+        assert relative_error(read(device, projected, role), expected) < tolerance(device, role, 2.5e-3)
+
+
+def test_the_kernels_for_an_h100_in_the_emulator():
+    require("emulator")
+    device = EmulatedDevice(attrs.evolve(EMULATED_CARD, capability=90, dependent_launch=True, shared_bytes=227 << 10))
+    test_a_token_has_the_same_bits_in_any_batch(device, (24, 40, 6))
+    test_a_padded_chunk(device, 160)
 
 
 @pytest.mark.parametrize("formats", [("q4", "q4"), ("fp8", "fp8"), ("q4", "q6")], ids="+".join)
