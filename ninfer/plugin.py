@@ -30,7 +30,7 @@ from ninfer.errors import CheckpointError, ConstraintError, OptionError
 from ninfer.hookspecs import API_VERSION, hookimpl
 from ninfer.ops.attention import Attention, rotary_frequencies
 from ninfer.ops.batch import Batch, LiveSpan
-from ninfer.ops.experts import expert_mlps
+from ninfer.ops.experts import SharedExpert, expert_mlps
 from ninfer.ops.inlay import with_media
 from ninfer.ops.kv_codec import KvCodec, RowCodec
 from ninfer.ops.linear import embed, linear, silu
@@ -81,6 +81,7 @@ __all__ = [
     "RowCodec",
     "Sampling",
     "SequenceMemory",
+    "SharedExpert",
     "Settings",
     "StoredTensor",
     "Template",

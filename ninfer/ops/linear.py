@@ -150,6 +150,7 @@ def _specialise(layout: Layout, tiling: Tiling | WideTiling, gated_width: int) -
         HERE / ("wide_linear.cu" if isinstance(tiling, WideTiling) else "linear.cu"),
         **layout.constants(),
         Shares=CppType(f"List<{', '.join(shares)}>"),
+        Output=CppType("bf16" if layout.paired else "float"),
         ROWS=layout.rows,
         GATED_WIDTH=gated_width if layout.paired else 0,
         **tiling.constants(),

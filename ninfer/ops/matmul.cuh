@@ -113,18 +113,18 @@ struct Block {
   }
 
   // Calls after_wait() when earlier kernels' results may be read. Copies that it starts are part of the first stage.
-  template <typename AfterWait>
+  template <int EARLY = EARLY_STAGES, typename AfterWait>
   DEV void multiply(AfterWait after_wait) {
     u8* const ring = shared_memory();
     if (Format::ROW_SCALES)
       SumScales::of_block().fetch_rows(Weights::row_scales(matrix) + first_tile * TILE_ROWS, TILES * TILE_ROWS);
-    // Weights do not depend on earlier kernels, so EARLY_STAGES are fetched while those finish. They all belong to the
+    // Weights do not depend on earlier kernels, so EARLY stages are fetched while those finish. They all belong to the
     // first group of copies, and so hold up the first step: a kernel that does not start early is better off with none.
-    UNROLL for (int step = 0; step < EARLY_STAGES && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
+    UNROLL for (int step = 0; step < EARLY && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
     await_previous();
     UNROLL for (int step = 0; step < STAGES - 1; step++) {
       if (step < STEPS) fetch_tokens(ring + step * STAGE_BYTES);
-      if (step < STEPS && step >= EARLY_STAGES) fetch_weights(ring + step * STAGE_BYTES);
+      if (step < STEPS && step >= EARLY) fetch_weights(ring + step * STAGE_BYTES);
       if (step == 0) after_wait();
       commit_copies();
     }

@@ -94,21 +94,31 @@ def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) ->
     best = shares(min(sizes, key=cost))
     if layout.paired:
         best = _evened(card, layout.segments[0].tiles, best[0])
-    return _with_ring(card, layout, tokens, square_parts, splits, tuple(best), spread=True)
+    blocks = splits * sum(share.blocks for share in best)
+    return _with_ring(card, layout, tokens, square_parts, splits, tuple(best), blocks, spread=True)
 
 
 @functools.cache
-def choose_expert_tiling(
-    card: Card, layout: Layout, experts: int, tokens: int, square_parts: int, groups: int
-) -> Tiling:
-    """For a stack of experts' matrices, of which about `groups` are multiplied at once. No block spans two."""
-    tiles, record_bytes = layout.rows // TILE_ROWS // experts, layout.segments[0].format.record_bytes
-    sizes = [size for size in _block_sizes(layout, record_bytes) if tiles % size == 0]
-    best = min(sizes, key=lambda size: _cost(card, groups * tiles // size, size))
-    shares = (Share(0, groups * tiles // best, 0, best),)
+def choose_expert_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, groups: int) -> Tiling:
+    """`layout` has one expert's rows. Its segments are the routed experts, of which about `groups` are multiplied at
+    once, and perhaps a shared one. Each gets a share, with the blocks for one group. No block spans two experts.
+    """
+    tiles, (routed, *shared) = layout.rows // TILE_ROWS, (each.format.record_bytes for each in layout.segments)
+
+    def sizes(record_bytes: int) -> list[int]:
+        return [size for size in _block_sizes(layout, record_bytes) if tiles % size == 0]
+
+    def shares(size: int) -> list[Share]:
+        """The shared expert's blocks read about as many bytes as the others."""
+        alike = [min(sizes(each), key=lambda other: abs(other * each - size * routed)) for each in shared]
+        return [Share(index, tiles // each, 0, each) for index, each in enumerate([size, *alike])]
+
+    def blocks(size: int) -> int:
+        return sum(share.blocks * (1 if share.segment else groups) for share in shares(size))
+
+    best = min(sizes(routed), key=lambda size: _cost(card, blocks(size), size))
     # Down's blocks must fit beside those of gate and up, which learn their expert only after the wait.
-    tiling = _with_ring(card, layout, tokens, square_parts, 1, shares, spread=layout.paired)
-    return attrs.evolve(tiling, early_stages=0) if layout.paired else tiling
+    return _with_ring(card, layout, tokens, square_parts, 1, tuple(shares(best)), blocks(best), spread=layout.paired)
 
 
 def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
@@ -143,10 +153,17 @@ def _cost(card: Card, blocks: int, tiles: int) -> float:
 
 
 def _with_ring(
-    card: Card, layout: Layout, tokens: int, square_parts: int, splits: int, shares: tuple[Share, ...], spread: bool
+    card: Card,
+    layout: Layout,
+    tokens: int,
+    square_parts: int,
+    splits: int,
+    shares: tuple[Share, ...],
+    blocks: int,
+    spread: bool,
 ) -> Tiling:
     """With `spread`, even blocks that have little to do are kept from crowding on some multiprocessors."""
-    blocks, most_tiles = splits * sum(share.blocks for share in shares), max(share.tiles for share in shares)
+    most_tiles = max(share.tiles for share in shares)
     weight_bytes = max(share.tiles * layout.segments[share.segment].format.record_bytes for share in shares)
     records = layout.records // splits
     record_bytes = weight_bytes + -weight_bytes % LINE_BYTES + tokens * RECORD_COLUMNS * 2

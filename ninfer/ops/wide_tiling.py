@@ -11,7 +11,7 @@ from ninfer.ops.weight_format import RECORD_COLUMNS, TILE_ROWS
 
 BLOCK_TOKENS = 64
 _MAX_STAGES = 7
-_BLOCK_OVERHEAD_BYTES = 1024 + 768  # to align the ring for wgmma, and the tokens' scales
+_BLOCK_OVERHEAD_BYTES = 1024 + 1280  # to align the ring for wgmma, and the tokens' scales and rows
 _DRIVER_BYTES = 1024  # of shared memory, for each block after a multiprocessor's first
 
 
@@ -81,6 +81,27 @@ def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: in
     return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 8, 1, False)
 
 
+def expert_group_tokens(card: Card) -> int:
+    return 80 if card.has_warpgroups else BLOCK_TOKENS
+
+
+@functools.cache
+def choose_wide_expert_tiling(card: Card, layout: Layout, square_parts: int) -> WideTiling:
+    """`layout` has one expert's rows, and no block spans two experts."""
+    return expert_fitted(card, layout, square_parts, expert_group_tokens(card), 8, 8, 2)
+
+
+def expert_fitted(
+    card: Card, layout: Layout, square_parts: int, tokens: int, warps: int, most: int, resident: int
+) -> WideTiling:
+    tiles = layout.rows // TILE_ROWS
+    tilings = (
+        fitted(card, layout, tokens, square_parts, 1, warps, size, resident, card.has_warpgroups, True)
+        for size in range(most, 0, -1)
+    )
+    return next(each for each in tilings if tiles % each.shares[0].tiles == 0)
+
+
 def fitted(
     card: Card,
     layout: Layout,
@@ -108,6 +129,8 @@ def fitted(
     weight_bytes = max(size * segment.format.record_bytes for size, segment in zip(sizes, layout.segments, strict=True))
     stage_bytes = token_bytes + weight_bytes + -weight_bytes % 1024
     stages = min(_MAX_STAGES, room // stage_bytes)
+    if stages < 2 and resident > 1:
+        return fitted(card, layout, tokens, square_parts, splits, warps, tiles, 1, ahead, prescaled)
     sum_bytes = tokens * (max(sizes) * TILE_ROWS + 4) * 4  # which take the ring's place at the end
     return WideTiling(
         tokens=tokens,

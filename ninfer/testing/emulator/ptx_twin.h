@@ -64,6 +64,8 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   return result;
 }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
+inline int __popcll(u64 bits) { return __builtin_popcountll(bits); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -95,6 +97,13 @@ inline bool __syncthreads_or(bool mine) {
 }
 
 inline void __syncwarp() { Lanes<int>(0); }
+
+inline u32 __ballot_sync(u32, bool mine) {
+  const Lanes<bool> lanes(mine);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= u32{lanes[lane]} << lane;
+  return bits;
+}
 
 template <typename T>
 T __shfl_sync(u32, T value, int lane) {

@@ -1,4 +1,4 @@
-// What comes before the experts' matmuls. Defined in moe.py.
+// The MoE router's top-k and softmax, and the shared expert's gate. Defined in moe.py.
 
 // For one warp. Writes a token's PER_TOKEN choices and their weights.
 DEV void choose_experts(Logits logits, int token, bool live, int* choices, float* weights) {
@@ -22,20 +22,13 @@ DEV void choose_experts(Logits logits, int token, bool live, int* choices, float
   if (lane < PER_TOKEN) choices[lane] = live ? index_of(chosen) : -1, weights[lane] = weight / total;
 }
 
-// Grid (tokens, 1 + FEATURES / 512). A token's first block chooses its experts. The others gate the shared expert's
-// output, four features for each thread, into the last row of terms [tokens][PER_TOKEN + 1][FEATURES].
-KERNEL(128) route(Logits logits, Shared shared, const Span* spans, int width, int* choices, float* weights, float* terms) {
+// A block of one warp for each token.
+KERNEL(32) route(Logits logits, const Span* spans, int width, int* choices, float* weights, float* shared_weights) {
   release_next();
-  await_previous();
   const int token = blockIdx.x;
-  if (blockIdx.y == 0) {
-    const bool live = token % width < spans[token / width].count;
-    if (warp_index() == 0) choose_experts(logits, token, live, choices + token * PER_TOKEN, weights + token * PER_TOKEN);
-  } else if (const int feature = 4 * ((blockIdx.y - 1) * 128 + threadIdx.x); feature < FEATURES) {
-    const float gate = sigmoid(logits.at(token, SCORE_COLUMN));
-    float values[4];
-    shared.read(values, token, feature);
-    UNROLL for (int i = 0; i < 4; i++) values[i] *= gate;
-    store(terms + (static_cast<u64>(token) * (PER_TOKEN + 1) + PER_TOKEN) * FEATURES + feature, values);
-  }
+  const bool live = token % width < spans[token / width].count;
+  await_previous();
+  const float shared_score = logits.at(token, SCORE_COLUMN);
+  choose_experts(logits, token, live, choices + token * PER_TOKEN, weights + token * PER_TOKEN);
+  if (lane_index() == 0) shared_weights[token] = sigmoid(shared_score);
 }

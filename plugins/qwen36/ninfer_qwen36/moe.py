@@ -4,7 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ninfer.plugin import Batch, GatedMlp, MatmulInput, Projection, Tensor, Weights, expert_mlps, linear, program
+from ninfer.plugin import (
+    Batch,
+    GatedMlp,
+    MatmulInput,
+    Projection,
+    SharedExpert,
+    Tensor,
+    Weights,
+    expert_mlps,
+    linear,
+    program,
+)
 from ninfer_qwen36.config import Config, Experts
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -29,26 +40,27 @@ class MixtureOfExperts:
 
     def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         device, per_token = batch.device, self._experts.per_token
-        logits, shared = linear(batch, x, self._router, "router"), self._shared(batch, x)
+        logits = linear(batch, x, self._router, "router")
         choices = device.scratch("expert choices", (batch.tokens, per_token), np.int32)
         weights = device.scratch("expert weights", (batch.tokens, per_token), np.float32)
-        # The weighted outputs in order of rank, and the shared expert's last.
-        terms = device.scratch("expert terms", (batch.tokens, per_token + 1, self._hidden), np.float32)
+        shared_weights = device.scratch("shared expert weights", (batch.tokens,), np.float32)
         if device.card:
             kernel = program(
                 _SOURCE,
                 Logits=logits.cpp_type,
-                Shared=shared.cpp_type,
                 EXPERTS=self._experts.count,
                 PER_TOKEN=per_token,
                 SCORE_COLUMN=logits.parts["moe.shared_score"].start,
-                FEATURES=self._hidden,
             )
-            arguments = logits.tensor, shared.tensor, batch.spans, batch.width, choices, weights, terms
-            device.launch(kernel, "route", (batch.tokens, 1 + -(-self._hidden // 512)), 128, *arguments)
+            arguments = logits.tensor, batch.spans, batch.width, choices, weights, shared_weights
+            device.launch(kernel, "route", (batch.tokens,), 32, *arguments)
         else:
-            device.compute(self._route, batch, logits, shared, choices, weights, terms)
-        expert_mlps(batch, x, choices, weights, self._gate_up, self._down, terms)
+            device.compute(self._route, batch, logits, choices, weights, shared_weights)
+        # The weighted outputs in order of rank, and the shared expert's last.
+        dtype = device.activation_dtype if batch.bulk else np.float32
+        terms = device.scratch("expert terms", (batch.tokens, per_token + 1, self._hidden), dtype)
+        shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_weights)
+        expert_mlps(batch, x, choices, weights, self._gate_up, self._down, terms, shared)
         if not device.native:
             return Projection(terms)  # which the next norm adds up
         total = device.scratch("mixed", (batch.tokens, self._hidden), np.float32)  # kernels in C take one term
@@ -56,7 +68,7 @@ class MixtureOfExperts:
         return Projection.of(total)
 
     def _route(
-        self, batch: Batch, logits: Projection, shared: Projection, choices: Tensor, weights: Tensor, terms: Tensor
+        self, batch: Batch, logits: Projection, choices: Tensor, weights: Tensor, shared_weights: Tensor
     ) -> None:
         """A token gets its best experts, the lower index on a tie, weighted by the softmax over just those."""
         scores = logits.values("moe.router")
@@ -64,7 +76,7 @@ class MixtureOfExperts:
         chosen = np.take_along_axis(scores, best, axis=1)
         likelihoods = np.exp(chosen - chosen[:, :1])
         weights.array[:] = likelihoods / likelihoods.sum(axis=1, keepdims=True)
-        terms.array[:, -1] = shared.values() / (1 + np.exp(-logits.values("moe.shared_score")))
+        shared_weights.array[:] = 1 / (1 + np.exp(-logits.values("moe.shared_score")[:, 0]))
         choices.array[:] = -1  # padding reads no expert
         for span in batch.live_spans():
             choices.array[span.rows] = best[span.rows]

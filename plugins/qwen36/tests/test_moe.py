@@ -18,7 +18,7 @@ from ninfer.sampling import Sampling
 from ninfer_qwen36.config import Experts
 from ninfer_qwen36.moe import MixtureOfExperts
 
-HIDDEN, EXPERTS = 128, Experts(count=40, per_token=3, width=32, shared_width=16)
+HIDDEN = 128
 FORMATS = Registry().weight_formats
 
 _rng = np.random.default_rng(0)
@@ -27,15 +27,21 @@ _SHAPES = {
     "shared_expert_gate.weight": (1, HIDDEN),
     "experts.gate_up_proj": (40, 64, HIDDEN),
     "experts.down_proj": (40, HIDDEN, 32),
-    "shared_expert.gate_proj.weight": (16, HIDDEN),
-    "shared_expert.up_proj.weight": (16, HIDDEN),
-    "shared_expert.down_proj.weight": (HIDDEN, 16),
+    "shared_expert.gate_proj.weight": (32, HIDDEN),
+    "shared_expert.up_proj.weight": (32, HIDDEN),
+    "shared_expert.down_proj.weight": (HIDDEN, 32),
 }
 STORED = {name: _rng.normal(0, shape[-1] ** -0.5, shape).astype(BF16) for name, shape in _SHAPES.items()}
 X = (_rng.standard_normal((70, HIDDEN)) + 3 * STORED["gate.weight"][7]).astype(BF16)  # expert 7 fills several groups
 
 
-def expected_output(x):
+def stored(shared_width):
+    narrower = {f"shared_expert.{name}_proj.weight": np.s_[:shared_width] for name in ("gate", "up")}
+    narrower["shared_expert.down_proj.weight"] = np.s_[:, :shared_width]
+    return {name: values[narrower.get(name, ...)].copy() for name, values in STORED.items()}
+
+
+def expected_output(x, stored):
     def mlp(gate, up, down):
         gate, up, down = (decoded(each, FORMATS["q5"]) for each in (gate, up, down))
         return down @ ((gate @ x) / (1 + np.exp(-gate @ x)) * (up @ x))
@@ -43,13 +49,15 @@ def expected_output(x):
     likelihoods = np.exp(STORED["gate.weight"].astype(np.float64) @ x)
     best = np.argsort(-likelihoods)[:3]
     routed = [mlp(*np.split(STORED["experts.gate_up_proj"][e], 2), STORED["experts.down_proj"][e]) for e in best]
-    shared = mlp(*(STORED[f"shared_expert.{name}_proj.weight"] for name in ("gate", "up", "down")))
+    shared = mlp(*(stored[f"shared_expert.{name}_proj.weight"] for name in ("gate", "up", "down")))
     gate = 1 / (1 + np.exp(-STORED["shared_expert_gate.weight"].astype(np.float64) @ x))
     return likelihoods[best] @ np.array(routed) / likelihoods[best].sum() + gate * shared
 
 
-def test_the_layer(device):
-    tensors = {f"mlp.{name}": ArrayTensor(values) for name, values in STORED.items()}
+@pytest.mark.parametrize("shared_width", [16, 32], ids=["shared expert apart", "shared expert fused"])
+def test_the_layer(device, shared_width):
+    experts = Experts(count=40, per_token=3, width=32, shared_width=shared_width)
+    tensors = {f"mlp.{name}": ArrayTensor(values) for name, values in stored(shared_width).items()}
     weights = Weights(
         device=device,
         checkpoint=types.SimpleNamespace(tensors=tensors, config={}),
@@ -58,14 +66,14 @@ def test_the_layer(device):
         scheme=UniformScheme("q5", "q5"),
         random=False,
     )
-    layer = MixtureOfExperts(types.SimpleNamespace(hidden=HIDDEN), EXPERTS, weights, "mlp")
+    layer = MixtureOfExperts(types.SimpleNamespace(hidden=HIDDEN), experts, weights, "mlp")
     weights.load(lambda done, total: None)
 
     def run(x, spans, width, prefill=False):
         batch = make_batch(device, spans, width, prefill=prefill)
         return read(device, layer(batch, on_device(device, x.astype(device.activation_dtype))))
 
-    expected = np.array([expected_output(x) for x in X.astype(np.float64)])
+    expected = np.array([expected_output(x, stored(shared_width)) for x in X.astype(np.float64)])
     prefilled = run(X, [(0, 0, 70)], 70, prefill=True)
     # Router logits are bfloat16 in a long prefill, as in transformers, which may swap two experts at a near tie.
     errors = [relative_error(*pair) for pair in zip(prefilled, expected, strict=True)]
@@ -75,8 +83,9 @@ def test_the_layer(device):
     padded[20:32] = np.nan
     together = run(padded, [(0, 0, 16), (0, 0, 4), (0, 0, 16)], 16)
     assert relative_error(together[32:], expected[32:48]) < (0.02 if device.native else 0.005)
-    np.testing.assert_array_equal(run(X[17:19], [(0, 0, 2)], 2), together[17:19])
-    np.testing.assert_array_equal(run(X[18:19], [(0, 0, 1)], 1), together[18:19])  # one token's pairs are not grouped
+    for count in (1, 2, 8):  # few enough that their pairs are not sorted
+        np.testing.assert_array_equal(run(X[33 : 33 + count], [(0, 0, count)], count), together[33 : 33 + count])
+    np.testing.assert_array_equal(run(padded[18:22], [(0, 0, 2)], 4)[:2], together[18:20])
 
 
 def test_a_small_model_matches_transformers(fast_kind, tmp_path):
