@@ -5,14 +5,14 @@ import numpy as np
 
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
-from ninfer.ops.batch import SHORT_WIDTHS, Batch
+from ninfer.ops.batch import Batch
 from ninfer.ops.linear import linear
 from ninfer.ops.matrix import Matrix
 from ninfer.ops.sampler import RANKING, score
 from ninfer.ops.slots import SLOT, SPAN
 
 # Every plan keeps room for the scores of this many rows, at 1 MB each with Qwen's vocabulary.
-_ROWS = SHORT_WIDTHS[0]
+_ROWS = 8
 
 
 def ranking_buffers(device: Device, tokens: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from support.devices import open_runtime
 from support.replay import Replay
 from support.runs import alone, among_strangers, outcome
 
-from ninfer.engine.messages import Job, ThinkingBudget
+from ninfer.engine.messages import Job, ThinkingBudget, Tokens
 from ninfer.sampling import Sampling
 
 CONTEXT = 192
@@ -153,6 +153,26 @@ def test_trained_drafters(fast_kind, tiny_dense, trained, spec, drafts):
         assert outcomes == expected
         assert sum(each.statistics.accepted for each in outcomes) > 0
         assert among_strangers(runtime, jobs, 2200, 30) == expected
+
+
+@pytest.mark.parametrize("kind", ["cuda", "cuda_portable"], indirect=True)
+def test_among_31_neighbours_with_3_drafts_each(kind):
+    """Rounds of 128 tokens, which take the wide matmul, at the size of the 27B."""
+    options = {"random_weights": True, "weights": "groupwise-int", "max_context": 2304}
+    jobs, expected = plain_run(kind, "qwen3.8-27b", 248000, **options)
+    crowd = {
+        "spec": "mtp",
+        "draft_tokens": 3,
+        "max_concurrency": 32,
+        "max_pending_requests": 32,
+        "kv_capacity": 32 * 2304,
+    }
+    with open_runtime(kind, "qwen3.8-27b", **options, **crowd) as runtime:
+        neighbours = [runtime.submit(Job(prompt=(token, 1, 2), sampling=SAMPLED)) for token in range(31)]
+        for ticket in neighbours:
+            next(update for update in ticket if isinstance(update, Tokens))
+        assert alone(runtime, jobs[:3]) == expected[:3]
+        assert runtime.occupancy().decoding == 31  # so every round was full
 
 
 @pytest.mark.parametrize("kind", ["cuda"], indirect=True)
