@@ -1,5 +1,6 @@
 """The two kinds of pass over the model: a chunk of a prompt, and a round."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -22,7 +23,7 @@ from ninfer.ops.residual import Columns
 from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
 from ninfer.ops.sampler import score
 from ninfer.ops.slots import SPAN
-from ninfer.ops.wide_tiling import BLOCK_TOKENS, fused_prefill_tokens
+from ninfer.ops.wide_tiling import fused_prefill_widths
 
 HiddenReader = Callable[[Batch, Tensor], None]
 
@@ -108,8 +109,8 @@ def short_widths(resident: Resident, longest_chunk: int) -> list[int]:
     if not (card := resident.device.card):
         return []
     narrowing = resident.weights.narrowing
-    longest = min(fused_prefill_tokens(card, narrow=bool(narrowing and narrowing.description)), longest_chunk)
-    return [8, 32, *range(BLOCK_TOKENS, longest + BLOCK_TOKENS, BLOCK_TOKENS)]
+    widths = [8, 32, *fused_prefill_widths(card, narrow=bool(narrowing and narrowing.description))]
+    return widths[: bisect.bisect_left(widths, longest_chunk) + 1]
 
 
 class ShortChunk:

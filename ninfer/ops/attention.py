@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from ninfer.devices.card import Card
-from ninfer.devices.program import Constant, Program, program
+from ninfer.devices.program import Constant, CppType, Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.ops import native_attention
@@ -127,7 +127,8 @@ class Attention:
         partials = batch.tokens * self.query_heads * splits
         if batch.long_prefill:  # a shorter chunk has more splits, and must find the room there
             partials = max(partials, shape.block_rows * card.multiprocessors)
-        sums = device.scratch("attention sums", (partials, head_dim), np.float32)
+        # With many requests, a round's partial sums would be a fifth of its traffic in float32.
+        sums = device.scratch("attention sums", (partials, head_dim), np.float32 if batch.long_prefill else BF16)
         weights = device.scratch("attention weights", (partials, 2), np.float32)
         kernel = program(
             HERE / shape.source,
@@ -197,6 +198,7 @@ class Attention:
             KEY_COLUMN=projected.parts[KEY].start,
             VALUE_COLUMN=projected.parts[VALUE].start,
             GATE_COLUMN=projected.parts[GATE].start if GATE in projected.parts else -1,
+            Partial=CppType("float" if batch.long_prefill else "bf16"),
             HEAD_WARPS=_merging_warps(batch),
             MAX_SPLITS=MAX_SPLITS,
         )

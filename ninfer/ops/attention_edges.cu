@@ -66,7 +66,7 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
 
 // Joins the splits' partial softmaxes in order, and applies the gate. Writes [tokens][QUERY_HEADS][HEAD_DIM].
 // HEAD_WARPS warps share out one head's splits. A round has many, and would otherwise wait for memory several times.
-KERNEL(128) merge_splits(const float* sums, const float* weights, int splits, Input input, const Span* spans, int width,
+KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, Input input, const Span* spans, int width,
                          int tokens, bf16* out) {
   static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");
   constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8, LANE_SPLITS = MAX_SPLITS / 32;

@@ -203,7 +203,7 @@ struct Softmax {
       }
   }
 
-  DEV void report(const Assignment& work, float* all_sums, float* all_weights) {
+  DEV void report(const Assignment& work, bf16* all_sums, float* all_weights) {
     reduce_rows(weight, [](float a, float b) { return a + b; });
     UNROLL for (int n = 0; n < ROW_GROUPS; n++)
       UNROLL for (int i = 0; i < 2; i++) {
@@ -250,7 +250,7 @@ struct Ring {
   }
 };
 
-KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, int width, int splits, float* sums,
+KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, int width, int splits, bf16* sums,
                                       float* weights, u8* pages, const int* page_table, int table_pitch) {
   release_next();
   const KvCache cache{pages, page_table, table_pitch};

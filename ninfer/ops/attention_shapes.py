@@ -63,7 +63,7 @@ def round_shape(card: Card, head_dim: int, codec: KvCodec, rows: int | None) -> 
     # The fewest blocks, and of those the smallest.
     block_rows = min(sizes, key=lambda size: -(-rows // size)) if rows else sizes[-1]
     ring_bytes = card.shared_bytes // ROUND_BLOCKS - _BLOCK_OVERHEAD_BYTES - block_rows * row_bytes
-    stages = max(2, min(4, ring_bytes // stage_bytes))
+    stages = max(2, min(3, ring_bytes // stage_bytes))
     constants = {
         "WARPS": 4,
         "KEYS": PAGE_TOKENS,

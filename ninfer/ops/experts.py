@@ -20,7 +20,7 @@ from ninfer.ops.projection import Projection
 from ninfer.ops.tiling import Tiling, choose_expert_tiling
 from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
-from ninfer.ops.wide_tiling import WideTiling, choose_wide_expert_tiling, expert_group_tokens
+from ninfer.ops.wide_tiling import WideTiling, choose_wide_expert_tiling, expert_block
 
 HERE = Path(__file__).parent
 _MAX_EXPERTS = 1024  # one for each thread of the block that groups them
@@ -128,11 +128,11 @@ class _Layer:
             )
 
     def launch_wide(self, card: Card) -> None:
-        group_size = expert_group_tokens(card)
-        count, groups, order = self._group(group_size)
+        block = expert_block(card)
+        count, groups, order = self._group(block.tokens)
         for matrix, x, out in self._matmuls():
             layout = self._layout_of_one(matrix)
-            tiling = choose_wide_expert_tiling(card, layout, square_parts(x))
+            tiling = choose_wide_expert_tiling(card, layout, block, square_parts(x))
             self.batch.device.launch(
                 _specialise("wide_experts.cu", layout, tiling, PER_TOKEN=self.choices.shape[1], Output=_cpp_type(out)),
                 "wide_expert_linear",
@@ -157,9 +157,9 @@ class _Layer:
         device, count = self.batch.device, min(self.pairs, self.experts + self.pairs // size)
         groups = device.scratch("expert groups", (self.experts + self.pairs // 4, 4), np.int32)
         order = device.scratch("expert order", (self.pairs,), np.int32)
-        threads = 1024 if self.batch.long_prefill else 32 * -(-self.experts // 32)
+        blocks, threads = (32, 1024) if self.batch.long_prefill else (1, 32 * -(-self.experts // 32))
         arguments = self.choices, self.pairs, self.experts, size, count, groups, order
-        device.launch(program(HERE / "grouping.cu"), "group_pairs", (1,), threads, *arguments)
+        device.launch(program(HERE / "grouping.cu"), "group_pairs", (blocks,), threads, *arguments)
         return count, groups, order
 
 
@@ -194,7 +194,7 @@ def _run_shared(batch: Batch, x: MatmulInput, shared: SharedExpert, out: Tensor,
         return
     kernel = program(HERE / "shared_expert.cu", Input=projected.cpp_type, Output=_cpp_type(out), FEATURES=features)
     arguments = projected.tensor, shared.weights, out[0][row], rows * features
-    device.launch(kernel, "weigh_shared", (tokens, -(-features // 512)), 128, *arguments)
+    device.launch(kernel, "weigh_shared", (tokens, -(-features // 2048)), 256, *arguments)
 
 
 def _weigh_shared(projected: Projection, weights: Tensor, out: Tensor, row: int) -> None:

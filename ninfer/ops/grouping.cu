@@ -15,26 +15,41 @@ DEV int sum_before(int value) {
   return sum - value + warp_sum(lane_index() < warp_index() ? of_warp[lane_index()] : 0);
 }
 
-// One block, with a thread for each expert. An expert's pairs come in no fixed order, which changes no pair's result.
-// Groups that are not needed get a count of 0.
+// Calls visit(pair, expert) for each pair that has one. Loads go ahead of the visits, so that memory is seldom waited for.
+template <typename Visit>
+DEV void each_pair(const int* choices, int pairs, Visit visit) {
+  constexpr int IN_FLIGHT = 8;
+  UNROLL_BY(1) for (int first = threadIdx.x; first < pairs; first += IN_FLIGHT * blockDim.x) {
+    int experts[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) experts[i] = first + i * blockDim.x < pairs ? choices[first + i * blockDim.x] : -1;
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      if (experts[i] >= 0) visit(first + i * blockDim.x, experts[i]);
+  }
+}
+
+// A counting sort, with a thread for each expert. Every block counts all pairs, and places those of its own experts, since
+// scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come in no fixed order,
+// which changes no pair's result. Groups that are not needed get a count of 0.
 KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_size, int most_groups, Group* groups,
                          int* order) {
   __shared__ int places[1024];
   release_next();
   places[threadIdx.x] = 0;
   await_previous();
-  for (int group = threadIdx.x; group < most_groups; group += blockDim.x) groups[group].count = 0;
+  if (blockIdx.x == 0)
+    for (int group = threadIdx.x; group < most_groups; group += blockDim.x) groups[group].count = 0;
   __syncthreads();
-  UNROLL_BY(8) for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
-    if (choices[pair] >= 0) atomicAdd(&places[choices[pair]], 1);
+  each_pair(choices, pairs, [&](int, int expert) { atomicAdd(&places[expert], 1); });
   __syncthreads();
 
   const int expert = threadIdx.x, count = expert < experts ? places[expert] : 0;
   const int first = sum_before(count);
   Group* mine = groups + sum_before(ceil_div(count, group_size));
-  for (int done = 0; done < count; done += group_size) *mine++ = {expert, first + done, min(group_size, count - done)};
+  if (blockIdx.x == 0)
+    for (int done = 0; done < count; done += group_size) *mine++ = {expert, first + done, min(group_size, count - done)};
   places[expert] = first;
   __syncthreads();
-  UNROLL_BY(8) for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
-    if (choices[pair] >= 0) order[atomicAdd(&places[choices[pair]], 1)] = pair;
+  each_pair(choices, pairs, [&](int pair, int expert) {
+    if ((expert & gridDim.x - 1) == blockIdx.x) order[atomicAdd(&places[expert], 1)] = pair;
+  });
 }

@@ -1,13 +1,13 @@
 // Weighs the output of a shared expert that had matmuls of its own. Constants: see _run_shared in experts.py.
 
-// Four features for each thread: grid (tokens, FEATURES / 512). A token's row of `out` is `pitch` after the one before.
-KERNEL(128) weigh_shared(Input input, const float* weights, Output* out, int pitch) {
+// Eight features for each thread: grid (tokens, FEATURES / 2048). A token's row of `out` is `pitch` after the one before.
+KERNEL(256) weigh_shared(Input input, const float* weights, Output* out, int pitch) {
   release_next();
   await_previous();
-  const int token = blockIdx.x, feature = 4 * (blockIdx.y * 128 + threadIdx.x);
+  const int token = blockIdx.x, feature = 8 * (blockIdx.y * 256 + threadIdx.x);
   if (feature >= FEATURES) return;
-  float values[4];
+  float values[8];
   input.read(values, token, feature);
-  UNROLL for (int i = 0; i < 4; i++) values[i] *= weights[token];
+  UNROLL for (int i = 0; i < 8; i++) values[i] *= weights[token];
   store(out + static_cast<u64>(token) * pitch + feature, values);
 }

@@ -108,17 +108,15 @@ def choose_expert_tiling(card: Card, layout: Layout, tokens: int, square_parts: 
     def sizes(record_bytes: int) -> list[int]:
         return [size for size in _block_sizes(layout, record_bytes) if tiles % size == 0]
 
-    def shares(size: int) -> list[Share]:
-        """The shared expert's blocks read about as many bytes as the others."""
-        alike = [min(sizes(each), key=lambda other: abs(other * each - size * routed)) for each in shared]
-        return [Share(index, tiles // each, 0, each) for index, each in enumerate([size, *alike])]
-
-    def blocks(size: int) -> int:
-        return sum(share.blocks * (1 if share.segment else groups) for share in shares(size))
-
-    best = min(sizes(routed), key=lambda size: _cost(card, blocks(size), size))
+    # The largest blocks that still cover the card. Down has a quarter of the records to hide its latency behind.
+    enough = 0.9 * card.multiprocessors * (1 if layout.paired else RESIDENT_BLOCKS)
+    size = max((each for each in sizes(routed) if groups * tiles // each >= enough), default=sizes(routed)[0])
+    # The shared expert's blocks read about as many bytes as the others.
+    alike = [min(sizes(each), key=lambda other: abs(other * each - size * routed)) for each in shared]
+    shares = tuple(Share(index, tiles // each, 0, each) for index, each in enumerate([size, *alike]))
+    blocks = sum(share.blocks * (1 if share.segment else groups) for share in shares)
     # Down's blocks must fit beside those of gate and up, which learn their expert only after the wait.
-    return _with_ring(card, layout, tokens, square_parts, 1, tuple(shares(best)), blocks(best), spread=layout.paired)
+    return _with_ring(card, layout, tokens, square_parts, 1, shares, blocks, spread=layout.paired)
 
 
 def _evened(card: Card, tiles: int, share: Share) -> list[Share]:

@@ -147,7 +147,7 @@ struct Block {
   template <int PENDING>
   DEV void await_stages() const {
     await_copies<PENDING>();
-    if constexpr (BY_WARPGROUPS && FENCE) publish_to_warpgroups();
+    if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
     __syncthreads();
   }
 
@@ -182,14 +182,12 @@ struct Block {
         // Software pipelining: each slice is decoded while the one before it is multiplied.
         multiply_slice(even, ring + current, 0, [&] {
           decode(odd, ring + current, 1);
-          if (INSIDE) await_stages<STAGES - 3>();  // `next` has arrived, and no thread still reads `spare`
+          await_stages<STAGES - 3>();  // `next` has arrived, and no thread still reads `spare`
         });
-        if (!INSIDE) await_stages<STAGES - 3>();
         multiply_slice(odd, ring + current, 1, [&] {
-          if (INSIDE) refill();
+          refill();
           decode(even, ring + next, 0);
         });
-        if (!INSIDE) refill();
       } else {
         await_stages<STAGES - 2>();  // `current` has arrived, and no thread still reads `spare`
         refill();

@@ -1,6 +1,10 @@
-"""How the wide matmul (wide_linear.cu) shares a matrix out over a card. By rule, as in tiling.py."""
+"""How the wide matmul (wide_matmul.cuh) shares a matrix out over a card. By rule, as in tiling.py.
+
+The constants were chosen by timing the matrices of the 27B and the 35B inside a graph on an H100.
+"""
 
 import functools
+from typing import NamedTuple
 
 import attrs
 
@@ -9,19 +13,28 @@ from ninfer.ops.matrix import Layout, Segment
 from ninfer.ops.tiling import Share, choose_splits
 from ninfer.ops.weight_format import RECORD_COLUMNS, TILE_ROWS
 
-BLOCK_TOKENS = 64
+_ROUND_TOKENS = 64  # of a block whose bits must equal a narrow round's, which takes twice the registers for its sums
+_WARPGROUP_TOKENS = (128, 160)  # of a block of prefill with wgmma
 _MAX_STAGES = 7
 _BLOCK_OVERHEAD_BYTES = 1024 + 1280  # to align the ring for wgmma, and the tokens' scales and rows
 _DRIVER_BYTES = 1024  # of shared memory, for each block after a multiprocessor's first
 
 
+class BlockShape(NamedTuple):
+    tokens: int
+    warps: int
+    tiles: int  # at most
+    resident: int  # blocks on a multiprocessor
+
+
 @attrs.frozen(kw_only=True)
 class WideTiling:
-    """Of these, only `splits` changes the order of a token's additions."""
+    """Of these, only `splits` and `prescaled` change a token's sums."""
 
     tokens: int  # that one block serves
     square_parts: int  # of an Unscaled input, or 0
     splits: int  # split-K
+    prescaled: bool  # group scales go into the bfloat16 weights, and not into the float32 sums
     shares: tuple[Share, ...]  # of one split and one block of tokens
     warps: int
     warp_tiles: int
@@ -32,9 +45,6 @@ class WideTiling:
     decode_ahead: bool
     resident: int  # blocks on a multiprocessor
     shared_bytes: int
-    prescaled: bool
-    fence: bool = True
-    inside: bool = True
 
     @property
     def blocks(self) -> int:
@@ -45,11 +55,12 @@ class WideTiling:
         return 32 * self.warps
 
     def constants(self) -> dict[str, int]:
-        """For wide_linear.cu, which also needs a Layout's, and the output's ROWS and GATED_WIDTH."""
+        """For wide_matmul.cuh, which also needs a Layout's, and the output's type Output, ROWS and GATED_WIDTH."""
         return {
             "TOKENS": self.tokens,
             "SQUARE_PARTS": self.square_parts,
             "SPLITS": self.splits,
+            "PRESCALED": self.prescaled,
             "WARPS": self.warps,
             "WARP_TILES": self.warp_tiles,
             "STAGES": self.stages,
@@ -58,70 +69,72 @@ class WideTiling:
             "BY_WARPGROUPS": self.by_warpgroups,
             "DECODE_AHEAD": self.decode_ahead,
             "BLOCKS_TO_FIT": self.resident,
-            "FENCE": self.fence,
-            "INSIDE": self.inside,
-            "PRESCALED": self.prescaled,
         }
 
 
-def fused_prefill_tokens(card: Card, narrow: bool) -> int:
-    """The longest chunk that this matmul serves faster than cuBLAS does, in 16 bits or in `narrow` ones."""
-    return (192 if card.has_warpgroups else 128) if narrow else 512
+def fused_prefill_widths(card: Card, narrow: bool) -> list[int]:
+    """The lengths of chunk, in whole blocks, that this matmul serves faster than cuBLAS after dequantising.
+
+    With `narrow`, cuBLAS multiplies in 8 or 4 bits. Without wgmma this kernel reaches about 300 TFLOP/s, which is all
+    that a GeForce card has and half of what cuBLAS gets from a data-centre card.
+    """
+    if card.has_warpgroups:
+        return [64, 128, 160] if narrow else [64, 128, 160, 256, 320, 384, 480, 512, 640, 768, 896, 1024]
+    return list(range(64, 1 + (128 if narrow else 192 if card.capability in (80, 90) else 512), 64))
 
 
 @functools.cache
 def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, prefill: bool) -> WideTiling:
-    splits = choose_splits(card, layout)
-    if prefill and tokens > BLOCK_TOKENS:
-        if card.has_warpgroups:
-            return fitted(card, layout, 160 if tokens % 160 == 0 else 128, square_parts, splits, 12, 12, 1, True, True)
-        return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 16, 1, False, True)
+    if prefill and tokens > _ROUND_TOKENS:
+        return _prefill_tiling(card, layout, tokens, square_parts)
+    # Two small blocks overlap better than a large one, but a paired matrix has no split-K to even out their waves.
+    warps, resident = (8, 1) if not card.has_warpgroups else (12, 1) if layout.paired else (8, 2)
+    shape = BlockShape(_ROUND_TOKENS, warps, warps, resident)
+    return _with_ring(card, layout, shape, square_parts, choose_splits(card, layout), prescaled=False)
+
+
+def _prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> WideTiling:
+    """The block and the split-K that waste least of the last wave."""
     if card.has_warpgroups:
-        return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 12, 12, 1, True)
-    return fitted(card, layout, BLOCK_TOKENS, square_parts, splits, 8, 8, 1, False)
+        shapes = [BlockShape(size, warps, warps, 1) for size in _WARPGROUP_TOKENS for warps in (12, 8)]
+    else:
+        shapes = [BlockShape(64, 8, 16, 1)]
+    splits = [n for n in (1, 2, 4) if n == 1 or not (layout.paired or layout.records % n or layout.records < 8 * n)]
+
+    def cost(tiling: WideTiling) -> float:
+        """In the time that a multiprocessor takes for one tile, record and token. Partial sums must be read back."""
+        waves = -(-tiling.blocks * tiling.splits * -(-tokens // tiling.tokens) // card.multiprocessors)
+        step = (tiling.warps * tiling.warp_tiles + 6) * (tiling.tokens + 96)
+        return waves * (layout.records / tiling.splits + 5) * step + tiling.splits * tokens * layout.rows / 200
+
+    return min((_with_ring(card, layout, shape, square_parts, n, True) for shape in shapes for n in splits), key=cost)
 
 
-def expert_group_tokens(card: Card) -> int:
-    return 80 if card.has_warpgroups else BLOCK_TOKENS
+def expert_block(card: Card) -> BlockShape:
+    """For the grouped matmul of prefill. An expert's input is short, so one block's epilogue runs beside another."""
+    return BlockShape(80 if card.has_warpgroups else 64, 8, 8, 2)
 
 
 @functools.cache
-def choose_wide_expert_tiling(card: Card, layout: Layout, square_parts: int) -> WideTiling:
+def choose_wide_expert_tiling(card: Card, layout: Layout, shape: BlockShape, square_parts: int) -> WideTiling:
     """`layout` has one expert's rows, and no block spans two experts."""
-    return expert_fitted(card, layout, square_parts, expert_group_tokens(card), 8, 8, 2)
+    smaller = (shape._replace(tiles=tiles) for tiles in range(shape.tiles, 0, -1))
+    tilings = (_with_ring(card, layout, each, square_parts, 1, prescaled=True) for each in smaller)
+    return next(each for each in tilings if layout.rows // TILE_ROWS % each.shares[0].tiles == 0)
 
 
-def expert_fitted(
-    card: Card, layout: Layout, square_parts: int, tokens: int, warps: int, most: int, resident: int
+def _with_ring(
+    card: Card, layout: Layout, shape: BlockShape, square_parts: int, splits: int, prescaled: bool
 ) -> WideTiling:
-    tiles = layout.rows // TILE_ROWS
-    tilings = (
-        fitted(card, layout, tokens, square_parts, 1, warps, size, resident, card.has_warpgroups, True)
-        for size in range(most, 0, -1)
-    )
-    return next(each for each in tilings if tiles % each.shares[0].tiles == 0)
-
-
-def fitted(
-    card: Card,
-    layout: Layout,
-    tokens: int,
-    square_parts: int,
-    splits: int,
-    warps: int,
-    tiles: int,
-    resident: int,
-    ahead: bool,
-    prescaled: bool = False,
-) -> WideTiling:
-    room = (card.shared_bytes - (resident - 1) * _DRIVER_BYTES) // resident - _BLOCK_OVERHEAD_BYTES
-    token_bytes, step = tokens * RECORD_COLUMNS * 2, 2 if layout.paired else 1
+    room = (card.shared_bytes - (shape.resident - 1) * _DRIVER_BYTES) // shape.resident - _BLOCK_OVERHEAD_BYTES
+    token_bytes, step = shape.tokens * RECORD_COLUMNS * 2, 2 if layout.paired else 1
     usual_bytes = layout.largest_segment.format.record_bytes
 
     def block_tiles(segment: Segment) -> int:
         """A segment in a much wider format gets fewer tiles a block, or its stages would crowd out the ring."""
         record_bytes = segment.format.record_bytes
-        most = min(tiles // max(1, round(record_bytes / usual_bytes)), (room // 2 - 1024 - token_bytes) // record_bytes)
+        wanted = shape.tiles // max(1, round(record_bytes / usual_bytes))
+        most = min(wanted, (room // 2 - 1024 - token_bytes) // record_bytes)
         return min(segment.tiles, max(step, most // step * step))
 
     sizes = [block_tiles(segment) for segment in layout.segments]
@@ -129,22 +142,23 @@ def fitted(
     weight_bytes = max(size * segment.format.record_bytes for size, segment in zip(sizes, layout.segments, strict=True))
     stage_bytes = token_bytes + weight_bytes + -weight_bytes % 1024
     stages = min(_MAX_STAGES, room // stage_bytes)
-    if stages < 2 and resident > 1:
-        return fitted(card, layout, tokens, square_parts, splits, warps, tiles, 1, ahead, prescaled)
-    sum_bytes = tokens * (max(sizes) * TILE_ROWS + 4) * 4  # which take the ring's place at the end
+    if stages < 2 and shape.resident > 1:
+        return _with_ring(card, layout, shape._replace(resident=1), square_parts, splits, prescaled)
+    sum_bytes = shape.tokens * (max(sizes) * TILE_ROWS + 4) * 4  # which take the ring's place at the end
     return WideTiling(
-        tokens=tokens,
+        tokens=shape.tokens,
         square_parts=square_parts,
         splits=splits,
+        prescaled=prescaled,
         shares=tuple(shares),
-        warps=warps,
-        warp_tiles=-(-max(sizes) // warps),
+        warps=shape.warps,
+        warp_tiles=-(-max(sizes) // shape.warps),
         stages=stages,
         stage_bytes=stage_bytes,
         early_stages=min(3, stages - 1) if card.dependent_launch else 0,
         by_warpgroups=card.has_warpgroups,
-        decode_ahead=ahead and stages >= 3,
-        resident=resident,
-        prescaled=prescaled,
+        # It needs a stage more, and registers that two resident blocks of a round do not have.
+        decode_ahead=card.has_warpgroups and stages >= 3 and (prescaled or shape.resident == 1),
+        resident=shape.resident,
         shared_bytes=max(stages * stage_bytes, sum_bytes) + 1024,
     )

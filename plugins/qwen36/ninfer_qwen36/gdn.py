@@ -56,9 +56,10 @@ class DeltaRule:
         else:
             card = device.card
             alone = not card.dependent_launch and batch.sequences * self.value_heads <= card.multiprocessors
-            sizes = {"RECORD_RING": self.records.shape[1], "MULTIPROCESSORS": card.multiprocessors}
             device.launch(
-                self._program("gdn_round.cu", projected, WIDTH=batch.width, ALONE=alone, **sizes),
+                self._program(
+                    "gdn_round.cu", projected, WIDTH=batch.width, ALONE=alone, RECORD_RING=self.records.shape[1]
+                ),
                 "delta_round",
                 (self.value_heads, batch.sequences),
                 512,

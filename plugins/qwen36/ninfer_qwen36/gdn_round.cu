@@ -59,9 +59,6 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   StatePart mine = {};
   if (span.start > 0) mine.each_run([&](float (&run)[4], int at) { load(run, state + at); });
   if (ALONE) await_previous(), read_input(0);
-  // Where blocks take turns, each starts to fetch the state of the one that will have its place.
-  if (const int later = blockIdx.y * VALUE_HEADS + head + 2 * MULTIPROCESSORS; !ALONE && later < gridDim.y * VALUE_HEADS)
-    prefetch(state_of(spans[later / VALUE_HEADS].slot, later % VALUE_HEADS) + HEAD * HEAD / THREADS * threadIdx.x);
   await_copies<0>();
   __syncthreads();
   for (int index = 0; index < span.pending; index++) {
