@@ -51,7 +51,7 @@ def traits(kernel):
     for name, value in kernel.constants:
         if isinstance(value, Program):
             found.add((kernel.path, value))
-        elif isinstance(value, bool) or name == "TOKENS" or (name == "ROWS" and kernel.path.name == "attention_round.cu"):
+        elif isinstance(value, bool) or name == ("ROWS" if kernel.path.name == "attention_round.cu" else "TOKENS"):
             found.add((kernel.path, name, value))
         elif name == "GATED_WIDTH":
             found.add((kernel.path, name, bool(value)))

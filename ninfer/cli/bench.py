@@ -7,8 +7,8 @@ from importlib import metadata
 
 import attrs
 
-from ninfer.bench.kernels import ROUND_TOKENS, chunk_kernels, round_kernels
-from ninfer.bench.measurements import Decode, Gap, Prefill
+from ninfer.bench.kernels import ROUND_TOKENS, chunk_kernels, round_kernels, turn_kernels
+from ninfer.bench.measurements import Decode, Gap, Prefill, Turn
 from ninfer.bench.sensors import Sensors
 from ninfer.bench.session import Json, Session, Workload, ceilings, plan_for
 from ninfer.cli import bench_url
@@ -17,6 +17,7 @@ from ninfer.cli.flags import JSON, Arguments, Command, engine_flags, engine_opti
 from ninfer.cli.installed import installed_plugins
 from ninfer.cli.terminal import Progress, log
 from ninfer.errors import OptionError
+from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Option
 from ninfer.plan import ResidencyPlan, gpu_index
 from ninfer.registry import Registry
@@ -27,6 +28,8 @@ _FLAGS = [
     Option("prefill_tokens", int, 7680, "length of the prompt that prefill is timed on; 0 leaves it out", minimum=0),
     Option("first_token_prompt", int, None, "the same for the first token's time (default: 64)", minimum=0),
     Option("neighbour_prefill", int, 0, "time the longest gap between tokens beside a prompt this long", minimum=0),
+    Option("turn_tokens", int, 0, "time the first token of a cached conversation with so many new tokens", minimum=0),
+    Option("turn_context", int, 8192, "length of that conversation's cached history", minimum=PAGE_TOKENS),
     Option("decode_context", int, 1024, "length of the prompts that decoding is timed after", minimum=1),
     Option("decode_tokens", int, 256, "output tokens that decoding is timed over", minimum=2),
     Option("sweep_context", str, None, "time decoding at each of these contexts", metavar="N,N,..."),
@@ -84,14 +87,18 @@ def _decodes(arguments: Arguments) -> list[Decode]:
     ]
 
 
-def _prompts(arguments: Arguments) -> dict[str, Prefill | Gap | None]:
+def _prompts(arguments: Arguments) -> dict[str, Prefill | Gap | Turn | None]:
     """The workloads that time a prompt, by their keys in the JSON."""
     long, short, beside = arguments["prefill_tokens"], arguments["first_token_prompt"], arguments["neighbour_prefill"]
     if short is None:
         short = min(_SHORT_PROMPT, max(long, *(each.context for each in _decodes(arguments))))
+    turn = Turn(
+        cached=arguments["turn_context"], new=arguments["turn_tokens"], made_up_context=arguments["made_up_context"]
+    )
     return {
         "prefill": Prefill(long) if long else None,
         "first_token": Prefill(short) if short else None,
+        "turn": turn if turn.new else None,
         "longest_gap": Gap(beside) if beside else None,
     }
 
@@ -145,6 +152,8 @@ def _measure(plans: list[ResidencyPlan], arguments: Arguments) -> Json:
                 profiles += [round_kernels(session, decode) for decode in _decodes(arguments)]
                 prompts = [work for work in _prompts(arguments).values() if isinstance(work, Prefill) and each is plan]
                 profiles += [chunk_kernels(session, work.tokens) for work in prompts if work.tokens > 1]
+                if each is plan and isinstance(turn := _prompts(arguments)["turn"], Turn):
+                    profiles.append(turn_kernels(session, turn))
     return figures | {"decode": sweep[0], "sweep": sweep, "kernels": profiles}
 
 

@@ -79,6 +79,9 @@ def _speeds(figures: Json) -> Iterable[tuple[str, str]]:
         yield "prefill", f"{prefill['tokens_per_second']:,.0f} tok/s at {prefill['tokens']:,} tokens{spread(prefill)}"
     if first := figures["first_token"]:
         yield "first token", f"{first['ms']:,.1f} ms after {first['tokens']:,} tokens{spread(first)}"
+    if turn := figures["turn"]:
+        history = f"{turn['cached']:,} {'made-up' if turn['made_up_context'] else 'cached'}"
+        yield "cached turn", f"{turn['ms']:,.1f} ms for {turn['new']:,} new tokens after {history} ones{spread(turn)}"
     if gap := figures["longest_gap"]:
         yield "longest gap", f"{gap['ms']:,.0f} ms while a neighbour prefills {gap['tokens']:,} tokens{spread(gap)}"
     decode = figures["decode"]

@@ -1,13 +1,15 @@
 // The decode matmul. Constants: see _specialise in linear.py.
 #include "matmul.cuh"
 
-// Grid (blocks of all shares, SPLITS). x is [up to TOKENS tokens][COLUMNS], and has `squares` if it is Unscaled.
+// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is Unscaled.
 // `ahead` is some lines of 128 bytes that the next matmul will want.
 KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
                                       void* out, const u8* ahead, int lines_ahead) {
   release_next();
   SumScales& scales = SumScales::of_block();
-  auto row_of = [](int token) { return token; };
+  const int first_token = TOKENS < 64 ? 0 : blockIdx.z * TOKENS;  // only the largest blocks need more than one pass
+  if (TOKENS == 64) tokens = min(TOKENS, tokens - first_token);
+  auto row_of = [&](int token) { return first_token + token; };
   Shares::each([&](auto share) {
     using Share = decltype(share);
     const int index = static_cast<int>(blockIdx.x) - Share::FIRST_BLOCK;

@@ -15,7 +15,7 @@ from ninfer.ops.projection import Projection
 from ninfer.ops.tiling import LINE_BYTES, Tiling, choose_tiling
 from ninfer.ops.unscaled import MatmulInput, input_arguments, plain, square_parts
 from ninfer.ops.weight_format import TILE_ROWS
-from ninfer.ops.wide_tiling import WideTiling, choose_wide_tiling
+from ninfer.ops.wide_tiling import WideTiling, choose_prefill_tiling, choose_wide_round_tiling
 
 HERE = Path(__file__).parent
 _AHEAD_BYTES = 32 << 10  # for each multiprocessor; more would hold up the kernels in between
@@ -114,7 +114,11 @@ def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling | WideTiling
     for tokens in (8, 32) if batch.prefill else (4, 8, 16, 32):
         if batch.tokens <= tokens:
             return choose_tiling(card, layout, tokens, square_parts(x))
-    return choose_wide_tiling(card, layout, batch.tokens, square_parts(x), batch.prefill)
+    if batch.long_prefill:
+        return choose_prefill_tiling(card, layout, batch.tokens, square_parts(x))
+    if card.has_warpgroups:
+        return choose_wide_round_tiling(card, layout, square_parts(x))
+    return choose_tiling(card, layout, 64, square_parts(x))
 
 
 def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) -> None:
@@ -122,11 +126,12 @@ def _launch_decode(batch: Batch, x: MatmulInput, matrix: Matrix, out: Tensor) ->
     kernel = _specialise(matrix.layout, tiling, len(first_part))
     arguments = matrix.data, *input_arguments(x), batch.tokens, out
     launch = functools.partial(batch.device.launch, kernel, shared=tiling.shared_bytes)
+    token_blocks = -(-batch.tokens // tiling.tokens)
     if isinstance(tiling, WideTiling):
-        grid = -(-batch.tokens // tiling.tokens), tiling.blocks, tiling.splits
-        launch("wide_linear", grid, tiling.threads, *arguments)
+        launch("wide_linear", (token_blocks, tiling.blocks, tiling.splits), tiling.threads, *arguments)
     else:
-        launch("linear", (tiling.blocks, tiling.splits), tiling.threads, *arguments, *_lines_ahead(batch, matrix))
+        grid = tiling.blocks, tiling.splits, token_blocks
+        launch("linear", grid, tiling.threads, *arguments, *_lines_ahead(batch, matrix))
 
 
 def _lines_ahead(batch: Batch, matrix: Matrix) -> tuple[Tensor | None, int]:

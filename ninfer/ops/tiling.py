@@ -39,7 +39,7 @@ class Share(NamedTuple):
 class Tiling:
     """Of these, only `splits` changes the order of a token's additions."""
 
-    tokens: int  # that one block serves: 4, 8, 16 or 32
+    tokens: int  # that one block serves: 4, 8, 16, 32 or 64
     square_parts: int  # of an Unscaled input, or 0
     splits: int  # blocks along the input axis
     shares: tuple[Share, ...]  # of one split
@@ -196,6 +196,6 @@ def _with_ring(
         early_stages=stages - 1 if card.dependent_launch else 0,
         stage_records=stage_records,
         shared_bytes=shared_bytes,
-        # A narrow round leaves half of the registers to the kernel that starts beside it.
-        blocks_to_fit=RESIDENT_BLOCKS * (2 if tokens <= 8 else 1),
+        # A narrow round leaves half of the registers to the kernel that starts beside it; 64 tokens need them all.
+        blocks_to_fit=2 * RESIDENT_BLOCKS if tokens <= 8 else RESIDENT_BLOCKS if tokens <= 32 else 1,
     )

@@ -14,7 +14,7 @@ constexpr int THREADS = 32 * WARPS, STEPS = RECORDS / SPLITS;
 // A warp has SETS of sums for each tile: of the even and the odd slices, or if PRESCALED, of SET_TOKENS tokens each.
 constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS, TOKEN_GROUPS = SET_TOKENS / 8;
 constexpr int SLICE_BYTES = 2 * SLICE_COLUMNS * TOKENS;  // of the tokens; a stage has two slices, then the weights
-static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 && (!BY_WARPGROUPS || PRESCALED || WARP_TILES == 1));
+static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 && (PRESCALED || (BY_WARPGROUPS && WARP_TILES == 1)));
 
 // Where 16 bytes of a token lie in a slice: the 128-byte swizzle, ptx.cuh's Swizzled.
 DEV int place_of_chunk(int token, int chunk) { return 128 * token + 16 * (chunk ^ token % 8); }
@@ -111,7 +111,7 @@ struct Block {
     constexpr int PARTS = PRESCALED ? SETS : 1;  // of the tokens
     auto x = [&](int part) { return stage + index * SLICE_BYTES + 128 * SET_TOKENS * part; };
     auto& my_sums = *reinterpret_cast<float (*)[PARTS][WARP_TILES][TOKEN_GROUPS][4]>(sums[PRESCALED ? 0 : index]);
-    if constexpr (BY_WARPGROUPS && SCALES_SUMS) {
+    if constexpr (SCALES_SUMS) {
       UNROLL for (int group = 0; group < GROUPS; group++) {
         float unscaled[TOKEN_GROUPS][4];
         warpgroup_start<false, false, Swizzled>(unscaled, steps_of(slices[0], group), x(0) + 32 * GROUP_STEPS * group);
@@ -131,13 +131,8 @@ struct Block {
         UNROLL for (int half = 0; half < 2; half++)
           load_blocks(b[half], x(0) + 1024 * eight + place_of_chunk(lane_index() % 8, lane_index() / 8 + 4 * half));
         UNROLL for (int m = 0; m < WARP_TILES; m++)
-          UNROLL for (int group = 0; group < GROUPS; group++) {
-            float unscaled[4] = {};
-            auto& total = my_sums[eight / TOKEN_GROUPS][m][eight % TOKEN_GROUPS];
-            UNROLL for (int k = group * GROUP_STEPS; k < (group + 1) * GROUP_STEPS; k++)
-              mma(SCALES_SUMS ? unscaled : total, slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
-            if constexpr (SCALES_SUMS) add_scaled(total, unscaled, slices[m].scales[group]);
-          }
+          UNROLL for (int k = 0; k < 4; k++)
+            mma(my_sums[eight / TOKEN_GROUPS][m][eight % TOKEN_GROUPS], slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
       }
       meanwhile();
     }

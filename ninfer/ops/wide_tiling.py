@@ -84,16 +84,15 @@ def fused_prefill_widths(card: Card, narrow: bool) -> list[int]:
 
 
 @functools.cache
-def choose_wide_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, prefill: bool) -> WideTiling:
-    if prefill and tokens > _ROUND_TOKENS:
-        return _prefill_tiling(card, layout, tokens, square_parts)
+def choose_wide_round_tiling(card: Card, layout: Layout, square_parts: int) -> WideTiling:
+    """For a card with wgmma. With mma.sync, matmul.cuh is the faster at 64 tokens too."""
     # Two small blocks overlap better than a large one, but a paired matrix has no split-K to even out their waves.
-    warps, resident = (8, 1) if not card.has_warpgroups else (12, 1) if layout.paired else (8, 2)
-    shape = BlockShape(_ROUND_TOKENS, warps, warps, resident)
+    shape = BlockShape(_ROUND_TOKENS, 12, 12, 1) if layout.paired else BlockShape(_ROUND_TOKENS, 8, 8, 2)
     return _with_ring(card, layout, shape, square_parts, choose_splits(card, layout), prescaled=False)
 
 
-def _prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> WideTiling:
+@functools.cache
+def choose_prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> WideTiling:
     """The block and the split-K that waste least of the last wave."""
     if card.has_warpgroups:
         shapes = [BlockShape(size, warps, warps, 1) for size in _WARPGROUP_TOKENS for warps in (12, 8)]

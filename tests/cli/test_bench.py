@@ -70,3 +70,11 @@ def test_copy_rounds_and_the_kernels_of_each_pass(ninfer, small_qwen):
 )
 def test_refusals(ninfer, small_qwen, flags, message):
     assert message in ninfer("bench", small_qwen, *QUICK, *flags.split()).error
+
+
+def test_a_cached_turn(ninfer, small_qwen):
+    flags = "--turn-tokens", "9", "--turn-context", "200"
+    figures = json.loads(ninfer("bench", small_qwen, *QUICK, *flags, "--kernels", "--json").stdout)
+    assert (figures["turn"]["new"], figures["turn"]["cached"]) == (9, 200)
+    assert figures["kernels"][-1]["pass"] == "a chunk of 9 tokens after 199"
+    assert "history was not cached" in ninfer("bench", small_qwen, *QUICK, *flags, "--no-prefix-reuse").stderr

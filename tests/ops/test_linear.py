@@ -16,6 +16,7 @@ from ninfer.ops.quantize import fill_part
 from ninfer.ops.slots import SlotTable
 from ninfer.ops.sources import RandomTensor
 from ninfer.ops.tiling import choose_tiling
+from ninfer.ops.wide_tiling import choose_prefill_tiling, choose_wide_round_tiling, fused_prefill_widths
 from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
@@ -43,13 +44,13 @@ def test_a_token_has_the_same_bits_in_any_batch(device, rows):
         name: (random(count, count, 1024), FORMATS[name])
         for name, count in zip(["q4", "q5", "bf16"], rows, strict=True)
     }
-    matrix, x = make_matrix(device, parts), random(1, 37, 1024)
+    matrix, x = make_matrix(device, parts), random(1, 70, 1024)
     projected = multiply(device, linear, x, matrix)
     together = read(device, projected)
     for role, part in parts.items():
         expected = x.astype(np.float64) @ decoded(*part).T
         assert relative_error(together[:, projected.parts[role]], expected) < tolerance(device, role, 2e-6)
-    for some in (slice(36, 37), slice(2, 13)):
+    for some in (slice(69, 70), slice(2, 13)):
         np.testing.assert_array_equal(read(device, multiply(device, linear, x[some], matrix)), together[some])
 
 
@@ -128,7 +129,7 @@ def test_any_tiling_covers_its_matrix_and_fits_its_card():
         parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
         layout = allocate_matrix(DryDevice(card), parts, paired).layout
         square_parts = int(rng.choice([0, 4, 40, 64]))
-        tilings = [choose_tiling(card, layout, tokens, square_parts) for tokens in (4, 8, 16, 32)]
+        tilings = [choose_tiling(card, layout, tokens, square_parts) for tokens in (4, 8, 16, 32, 64)]
         assert len({tiling.splits for tiling in tilings}) == 1  # or a token's bits would depend on its batch
         for tiling in tilings:
             assert tiling.shared_bytes + 4 * tiling.tokens * square_parts + 1024 <= card.shared_bytes
@@ -139,6 +140,28 @@ def test_any_tiling_covers_its_matrix_and_fits_its_card():
                 assert not (paired and tiles % 2)
                 ends[segment] += blocks * tiles
             assert all(end >= segment.tiles for end, segment in zip(ends, layout.segments, strict=True))
+
+
+def test_any_wide_tiling_covers_its_matrix_and_fits_its_card():
+    rng = np.random.default_rng(0)
+    h100 = attrs.evolve(
+        EMULATED_CARD, capability=90, multiprocessors=132, dependent_launch=True, shared_bytes=227 << 10
+    )
+    for card in (h100, h100.portable()) * 100:
+        shape, paired = (int(2 ** rng.uniform(3, 16)), 8 * int(2 ** rng.uniform(0, 12))), bool(rng.integers(2))
+        formats = [FORMATS[name] for name in rng.choice(sorted(FORMATS), 2)]
+        parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
+        layout = allocate_matrix(DryDevice(card), parts, paired).layout
+        tilings = [choose_prefill_tiling(card, layout, tokens, 40) for tokens in fused_prefill_widths(card, False)[1:]]
+        if card.has_warpgroups:
+            tilings.append(choose_wide_round_tiling(card, layout, 40))
+            assert tilings[-1].splits == choose_tiling(card, layout, 4, 40).splits
+        for tiling in tilings:
+            assert tiling.stages >= 2 and layout.records % tiling.splits == 0
+            assert tiling.resident * (tiling.shared_bytes + 8 * tiling.tokens + 1024) <= card.shared_bytes + 1024
+            for (_, blocks, _, tiles), segment in zip(tiling.shares, layout.segments, strict=True):
+                assert tiles <= segment.tiles <= blocks * tiles and not (paired and tiles % 2)
+                assert tiles <= tiling.warps * tiling.warp_tiles
 
 
 def test_random_weights_are_the_same_on_every_device(device):
