@@ -18,6 +18,7 @@ _STRIDE = _SHORTEST // 2
 _SLACK = 64  # zero bytes that the values next to a run may have by chance
 _DOWNLOAD_CHUNK = 64 << 10  # downloads are cut at multiples of this
 _LARGEST_SHARE = 0.4  # of a file
+_FEW_VALUES = 8  # of the bytes in the scales of rows that are truly zero
 _WINDOW = 1 << 26
 
 
@@ -39,10 +40,13 @@ def refuse_holes(path: Path, data: np.ndarray, extents: Iterable[Extent]) -> Non
     """`data` is the whole file, as uint8. An extent may run on into another file."""
     ordered = sorted((each for each in extents if each.stop > each.start), key=lambda each: each.start)
     starts = [each.start for each in ordered]
+    planes: dict[str, list[Extent]] = {}
+    for extent in ordered:
+        planes.setdefault(extent.name, []).append(extent)
     for run in _zero_runs(data):
         near = ordered[max(0, bisect.bisect_right(starts, run.start) - 1) : bisect.bisect_left(starts, run.stop)]
         touched = [each for each in near if min(each.stop, run.stop) - max(each.start, run.start) > _SLACK]
-        if touched and _is_damage(data, run, touched):
+        if _is_damage(data, run, touched) or any(_splits_planes(data, run, x, planes[x.name]) for x in touched):
             raise CheckpointError(
                 f"{path} is damaged: {len(run):,} bytes from byte {run.start:,} on, in {touched[0].name:.200}, are "
                 "zero, as an interrupted download or copy leaves them; delete it and download it again"
@@ -86,6 +90,18 @@ def _is_damage(data: np.ndarray, run: range, touched: list[Extent]) -> bool:
     return (starts_inside and _cuts_a_row(data, run, first, run.start)) or (
         stops_inside and not to_the_end and _cuts_a_row(data, run, last, run.stop - 1)
     )
+
+
+def _splits_planes(data: np.ndarray, run: range, extent: Extent, planes: list[Extent]) -> bool:
+    """Whether rows that are zero in one plane of a quantised matrix have ordinary scales or codes in another."""
+    first = max(0, -(-(run.start + _SLACK - extent.start) // extent.row_bytes))
+    stop = min(extent.rows, (run.stop - _SLACK - extent.start) // extent.row_bytes)
+    for other in planes:
+        if other is not extent and other.rows == extent.rows > 1:
+            start, end = (max(0, other.start + row * other.row_bytes) for row in (first, stop))
+            if len(np.unique(data[start:end][:_DOWNLOAD_CHUNK])) > _FEW_VALUES:
+                return True
+    return False
 
 
 def _cuts_a_row(data: np.ndarray, run: range, extent: Extent, byte: int) -> bool:

@@ -96,6 +96,16 @@ def test_one_lost_disk_block_is_found_where_it_cuts_a_row(small_qwen, tmp_path):
         verify(model)
 
 
+@pytest.mark.parametrize("scheme", ["q4", "fp8"])
+def test_lost_rows_of_codes_are_given_away_by_their_scales(small_qwen, tmp_path, scheme):
+    path = convert(small_qwen, tmp_path / "m.ninfer", "--weights", scheme, checksums=False)
+    directory = ArtifactLoader().open(str(path)).directory
+    codes = next(directory.extents(path.stat().st_size - directory.container.payload_bytes))
+    hole = overwritten(path, codes.start + 10 * codes.row_bytes, bytes(64 * codes.row_bytes))
+    with hole, pytest.raises(CheckpointError, match="are zero"):
+        verify(path)
+
+
 @pytest.mark.parametrize("scheme", [None, "bf16", "q5", "fp8"])
 def test_a_models_own_zeros_are_no_damage(tmp_path, scheme):
     config, tensors, template = checkpoints.qwen_moe()

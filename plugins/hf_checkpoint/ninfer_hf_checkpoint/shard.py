@@ -46,10 +46,12 @@ class MappedTensor:
         return np.frombuffer(self._data(), _DTYPES[self.dtype], math.prod(self.shape), self._offset).reshape(self.shape)
 
     def extent(self, data_start: int) -> Extent:
-        """Named after its module. Experts have rows along two axes, and a convolution's kernel is one row."""
+        """Experts have rows along two axes, and a convolution's kernel is one row."""
         axes = 2 if len(self.shape) == 3 and self.shape[1] > 1 else min(1, max(0, len(self.shape) - 1))
         rows, row_bytes = math.prod(self.shape[:axes]), math.prod(self.shape[axes:]) * _DTYPES[self.dtype].itemsize
-        return Extent(self.name.rpartition(".")[0] or self.name, data_start + self._offset, rows, row_bytes)
+        module, _, leaf = self.name.rpartition(".")
+        is_plane = leaf in ("weight", "weight_packed", "weight_scale") and module
+        return Extent(module if is_plane else self.name, data_start + self._offset, rows, row_bytes)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.dtype not in FLOATS:
