@@ -38,8 +38,8 @@ class Conversion:
         if not path.exists():
             return
         for checkpoint in filter(None, (self.checkpoint, self.drafter)):
-            sources = [checkpoint.location, *(each for check in file_checks(checkpoint) for each in check.files)]
-            if any(_is_same_file(path, each) for each in sources):
+            files = (each for check in file_checks(checkpoint) for each in check.files)
+            if _is_same_file(path, checkpoint.location) or any(_is_same_file(path, each) for each in files):
                 raise OptionError(
                     f"writing {path} would replace a file of {checkpoint.location}, which is being converted; "
                     "give the new file another name"
