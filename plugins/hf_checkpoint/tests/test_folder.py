@@ -60,7 +60,7 @@ def with_files(folder, files, index):
     """Each file's tensors hold its place in `files`."""
     (folder / "model.safetensors").unlink()
     for place, (file, names) in enumerate(files.items()):
-        save_file({name: MATRIX + place for name in names}, folder / file)
+        save_file(dict.fromkeys(names, MATRIX + place), folder / file)
     if index:
         write_index(folder, index)
     return {name: tensor.read(0, 1)[0, 0] for name, tensor in tensors_of(folder).items()}
