@@ -221,7 +221,7 @@ class Options(CacheOptions):
     max_gpu_mib: int | None = _memory(int, None, "most GPU memory to take (default: what is free)", minimum=1)
     spec: str | None = _drafting(str, None, "drafter for speculative decoding (default: none)", metavar="DRAFTER")
     draft_tokens: int | None = _drafting(
-        int, None, "drafts in a round (default: what suits the drafter)", minimum=1, maximum=15, needs="spec"
+        int, None, "drafts in every round (default: chosen each round)", minimum=1, maximum=15, needs="spec"
     )
     draft_model: str | None = _drafting(
         str, None, "folder or hub name of a drafter that the model lacks", metavar="PATH", needs="spec"
