@@ -158,3 +158,12 @@ def test_log_probabilities(device):
         np.testing.assert_allclose(
             [ranking["logprob"], *ranking["logprobs"][:count]], logprobs[[4321, *best]], atol=1e-4
         )
+
+
+def test_a_drafter_s_confidence_is_the_probability_of_its_likeliest_token(device):
+    logits = np.random.default_rng(0).normal(0, 4, (3, 2, 1000)).astype(np.float32)
+    logits[2, 1, 7] = np.nan
+    table = make_table(device, [{}] * 3, 1000)
+    scores_of(device, table, logits).note_confidence(index=1)
+    expected = [distribution(row, 1.0).max() for row in logits[:2, 1]]
+    assert device.download(table.slots)["confidence"].tolist() == pytest.approx([*expected, 0], rel=1e-4)

@@ -62,6 +62,7 @@ def test_the_longest_and_latest_match_is_copied(device, drafts):
         assert drafted[slot, known : after["filled"][slot]].tolist() == expected, slot
         copies += copy is not None
     assert 8 < copies < slots
+    assert np.count_nonzero(after["confidence"] >= 10 / 64) == copies  # the match's length, over the longest
 
 
 @pytest.mark.parametrize("drafter", [{"spec": "ngram"}, {"spec": "mtp"}, {"spec": "dflash2"}], ids=lambda d: d["spec"])
