@@ -1,15 +1,18 @@
 """Puts a history in the form that a chat template expects. The prompter does this for every front end."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 import attrs
 
+from ninfer.chat.arguments import as_text
 from ninfer.chat.conversation import Message, Notice, Part
 
 _NO_RESULT = Notice("[This call returned no result.]", "a tool call has no result")
 _NO_CALL = Notice("[This result belongs to none of the calls above.]\n", "a tool result has no call")
 _LATE = Notice("[A tool's result has arrived, and is shown after its call.]", "a tool result came after a later turn")
+_PICTURE = re.compile(r"(?i)image|picture|screenshot|\.(png|jpe?g|gif|webp|bmp|pdf)\b")
 
 
 @attrs.define
@@ -68,11 +71,29 @@ def pair_results(messages: Sequence[Message]) -> tuple[Message, ...]:
 def excuse_old_media(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Makes all media optional but those of a final user message, whose author can still take them out.
 
-    System messages after it do not count, since Claude Code ends its requests with one.
+    System messages after it do not count, since Claude Code ends its requests with one. A message that forwards a
+    tool's picture has no such author.
     """
     spoken = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
     newest = spoken[-1] if spoken and messages[spoken[-1]].role == "user" else None
+    has_media = newest is not None and not all(isinstance(part, str) for part in messages[newest].parts)
+    if has_media and _follows_picture_tool(messages[index] for index in reversed(spoken[:-1])):
+        newest = None
     return tuple(message if index == newest else _excused(message) for index, message in enumerate(messages))
+
+
+def _follows_picture_tool(earlier: Iterable[Message]) -> bool:
+    """Whether these messages, the latest first, start with a tool round that speaks of a picture.
+
+    Chat Completions has no images in tool results, so agents send them on in a user message that nothing else marks.
+    """
+    texts: list[str] = []
+    for message in earlier:
+        texts += [as_text([call.name, call.arguments]) for call in message.tool_calls]
+        if message.role != "tool":
+            break
+        texts += [part for part in message.parts if isinstance(part, str)]
+    return any(map(_PICTURE.search, texts))
 
 
 def merge_neighbours(messages: Iterable[Message], roles: Sequence[str]) -> list[Message]:

@@ -214,6 +214,21 @@ def test_without_vision_a_picture_is_refused_only_while_it_is_the_newest(message
     assert ("user", NO_PICTURE) in turns(*messages, HI)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "answer"),
+    [
+        ("browser_action", {}, "(see following user message for image)"),
+        ("view_image", {}, "attached"),
+        ("read", {"path": "chart.PNG"}, "Done."),
+    ],
+)
+def test_a_picture_that_an_agent_forwards_from_a_tool_gets_a_notice(name, arguments, answer):
+    asked = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": name, "arguments": arguments}}]}
+    assert turns(HI, asked, result("a", answer), user(PICTURE))[-1] == ("user", NO_PICTURE)
+    with pytest.raises(VisionDisabledError):
+        turns(HI, asked, result("a", answer), {"role": "assistant", "content": "An image?"}, user(PICTURE))
+
+
 def test_a_sound_in_the_newest_message_is_refused():
     with pytest.raises(MediaError, match=r"messages\[0\]\.content\[0\] is a sound"):
         turns(user({"type": "input_audio", "input_audio": {"data": "AAAA"}}))
