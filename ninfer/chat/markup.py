@@ -32,6 +32,7 @@ class MarkupParser:
         """`constrained` says that a grammar shapes all that follows the reasoning and its two newlines."""
         self.thinking = starts_thinking
         self.constrained = constrained
+        self.formatted = False  # set before any output if that grammar allows either an answer in a format, or calls
         self._markup = markup
         self.may_start_thinking = not starts_thinking  # some prompts leave it to the model
         self._after_marker = starts_thinking  # and nothing but its framing has followed

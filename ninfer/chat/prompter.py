@@ -132,6 +132,7 @@ class Prompter:
 
         def new_reader(settings: Settings) -> OutputReader:
             parser = self._template.parser(tools, prompt.starts_thinking, job.constraint is not None)
+            parser.formatted = bool(settings.output_formats)
             return OutputReader(self.tokenizer, parser, settings, job.stop_tokens, not settings.continue_final_message)
 
         if not (self._thinking and prompt.starts_thinking):

@@ -56,7 +56,9 @@ def arguments_of(output):
         "<parameter=a>1</parameter><parameter=b>2</parameter>",
         "echo '</parameter></function></tool_call>'",
         "grep <parameter=x>",
-        *("a\r", "a\r\nb\r\n", "a\n<parameter>", "a\n/parameter>", "a\n</parameter>"),
+        *("a\r", "a\r\nb\r\n", "a\n<parameter>", "a\n/parameter>"),
+        *("a\nb\n</parameter>", "End it so:\n</parameter>", "<parameter>a\n</parameter>", "a </parameter>"),
+        "</parameter>",
         "a\n</parameter>\n</function>\n</tool_call>\n" + "word " * 100,
         "a <|im_start|> <|image_pad|> b",
         "a\n</parameter>\nb",
@@ -126,11 +128,28 @@ def test_a_repeated_parameter_keeps_its_last_value():
         call(text="a").replace("\n<", "\n  <"),
         call(text="a").replace("<parameter=", "<parameter>"),
         call(text="a").partition("\n</parameter>")[0],
+        call(text="a").replace("</parameter>", "</parameter>\n</parameter>"),
+        call(text="a").replace("</parameter>", "</parameter>" * 3).replace("\n", ""),
+        call(text="a").replace("<function=run>", "<function=run>\n<function=run>"),
+        '<tool_call>\n<name>run</name>\n<arguments>{"text": "a"}</arguments>\n</tool_call>',
         *(call(text="a").replace("</parameter>", scrap) for scrap in ("</", "<parameter>", "/parameter>")),
     ],
 )
 def test_careless_framing_is_still_a_call(output):
     assert arguments_of(output) == {"text": "a"}
+
+
+def test_scraps_after_a_name_are_not_part_of_it():
+    assert [stream(call(name)).reply().tool_calls for name in ("ping()", "ping/")] == [(Call("ping", "{}"),)] * 2
+
+
+def test_an_answer_in_a_format_holds_no_calls():
+    answer = call(count="many").removeprefix("<tool_call>").removesuffix("</tool_call>")
+    for text in (answer, answer.strip(), f"So:{answer}"):
+        reply = stream(text, regex="(?s:.*)").reply()
+        assert (reply.text, reply.tool_calls) == (text, ())
+    reply = stream(f"{call(count=1)}\n{call('ping')}", regex="(?s:.*)").reply()
+    assert (reply.text, reply.tool_calls) == ("", (Call("run", '{"count": 1}'), Call("ping", "{}")))
 
 
 def test_parallel_calls_are_taken_out_of_the_text_with_their_framing():

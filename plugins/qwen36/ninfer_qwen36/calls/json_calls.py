@@ -43,8 +43,8 @@ def as_calls(values: list[Any], tools: Mapping[str, Tool]) -> list[Call]:
 
 
 def offered_name(name: str, tools: Mapping[str, Tool]) -> str:
-    """The name, less the "functions." that some chat formats put before it."""
-    return name if name in tools else name.removeprefix("functions.")
+    """The name, less the "functions." that some chat formats put before it, and the end of `name()` or `<name/>`."""
+    return name if name in tools else name.removeprefix("functions.").removesuffix("()").removesuffix("/")
 
 
 def _values(text: str) -> tuple[list[Any], str]:

@@ -48,6 +48,8 @@ class QwenParser(MarkupParser):
     def _read(self, text: str, control: bool) -> list[Piece]:
         if not (text := self.without_framing(text)):
             return []
+        if self.formatted and not (self.thinking or control or self._answer.source.text):
+            return [*self._drop_thought(), *super().text(text)]  # calls would have started with their token
         found = self._scanner.feed(text, control)
         return self._from_reasoning(found) if self.thinking else self._from_answer(found)
 

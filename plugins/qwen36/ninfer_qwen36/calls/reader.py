@@ -20,6 +20,7 @@ from ninfer_qwen36.calls.tags import (
 from ninfer_qwen36.calls.values import Keys, ValueReader, parameter_opener, skip_closers
 
 _BRACKET, _LINE_END, _QUOTE, _TAG_END = re.compile("<"), re.compile("\n"), re.compile('"'), re.compile(">")
+_ARGUMENTS = "<arguments>"  # some models put it around JSON
 _HEAD_WORDS = re.compile(r"(?i)function\w*|name|tool\w*|call|arguments|parameters")
 
 
@@ -134,6 +135,8 @@ class CallReader:
         source = self._source
         tool = self._tool_named(name)
         at, tag = yield from source.next_tag(at)
+        if tag and tag.opens(Kind.FUNCTION) and tag.name == name:  # the opener is doubled
+            at, tag = yield from source.next_tag(tag.end)
         opener = yield from parameter_opener(source, at, Keys(Parameters(tool).names(), ()))
         if source.is_end(at):
             if not (wrapped and source.stopped and name in self._tools):
@@ -187,8 +190,9 @@ class CallReader:
     def _read_untagged(self, at: int) -> Reading[int | None]:
         """Arguments as JSON, a value that lacks its opener, or prose. None if no more of the call follows."""
         source = self._source
-        if source.text[at] == "{" and not (self._given or self._tool.custom):
-            values, end = yield from read_json(source, at)
+        start = (yield from source.skip_space(at + len(_ARGUMENTS))) if (yield from source.has(at, _ARGUMENTS)) else at
+        if source.text.startswith("{", start) and not (self._given or self._tool.custom):
+            values, end = yield from read_json(source, start)
             if len(values) == 1:
                 members = values[0]
                 if members.keys() == {"arguments"} - set(self._keys.declared) and isinstance(

@@ -160,12 +160,10 @@ class ValueReader:
             in_place = on_own_line or (tag.exact and not self._framed)
             self._note(tag, likely=is_last and (in_place or tag.exact), possible=in_place and tag.exact)
         elif _opens_call(tag) and on_own_line:
-            before = source.text[self._start : min(tag.start, self._start + 1000)].strip()
-            is_short_value = bool(before) and "\n" not in before and not before.endswith(":") and "```" not in before
             after = (yield from source.next_tag(tag.end))[1]
             is_last = source.is_end((yield from source.skip_space(tag.end)))
             goes_on = bool(after and (after.opens(Kind.FUNCTION) or after.opens(Kind.PARAMETER)))
-            self._note(tag, likely=goes_on and is_short_value, possible=goes_on or is_last)
+            self._note(tag, likely=goes_on and self._is_one_line(tag), possible=goes_on or is_last)
         return False
 
     def _closer_ends_value(self, tag: Tag) -> Reading[bool]:
@@ -185,6 +183,8 @@ class ValueReader:
             if is_own and source.is_end(at):
                 return source.stopped
             self._note(tag, likely=True)
+        elif is_own and after and after.exact and self._is_closer(after) and self._is_plain_line(tag):
+            return True  # the closer is doubled
         elif after and (after.ends_call or (self._is_closer(after) and not self._is_text)):
             at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
             if is_own and (source.is_end(at) or _opens_call(after) or not self._is_text):
@@ -217,6 +217,16 @@ class ValueReader:
 
     def _is_closer(self, tag: Tag) -> bool:
         return tag.closes and (tag.kind is Kind.PARAMETER or (tag.kind is Kind.OTHER and tag.name == self._key))
+
+    def _is_one_line(self, tag: Tag) -> bool:
+        """Whether the value up to the tag is one line, such as a path, that does not lead up to a quotation."""
+        before = self._source.text[self._start : min(tag.start, self._start + 1000)].strip()
+        return bool(before) and "\n" not in before and not before.endswith(":") and "```" not in before
+
+    def _is_plain_line(self, tag: Tag) -> bool:
+        """As `_is_one_line`, if nothing in that line could be what the tag closes, and the tag is in its place."""
+        in_place = self._source.starts_line(tag.start) or not self._framed
+        return in_place and self._is_one_line(tag) and self._source.text.find("<", self._start, tag.start) < 0
 
     def _in_fence(self, tag: Tag) -> bool:
         return self._source.text.count("```", self._start, tag.start) % 2 == 1
