@@ -30,5 +30,5 @@ def log_left_out(kinds: Iterable[str]) -> None:
 def refuse_foreign_formats(body: Fields, own_field: str) -> None:
     """Ignoring another API's constraint would return free text to a client that counts on it."""
     for name in ("response_format", "structured_outputs", *FOREIGN_CONSTRAINTS):
-        if name in body:
+        if name in body and not (name == "response_format" and body.json[name] in ({}, {"type": "text"})):
             raise body.error(name, f"is not supported on this route; send {own_field}", "unsupported_parameter")

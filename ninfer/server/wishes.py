@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ninfer.chat.settings import Settings
-from ninfer.errors import OptionError
+from ninfer.errors import ConstraintError, OptionError
 from ninfer.options import Option, declared_options
 from ninfer.server.errors import ApiError, as_api_error
 from ninfer.server.fields import Fields
@@ -128,4 +128,6 @@ class Wishes:
         refusal = as_api_error(error)
         message = _FLAG.sub(field, refusal.message)
         subject = getattr(error, "subject", None) or message.partition(" ")[0]
-        return ApiError(refusal.status, message, refusal.code, next(iter(named), self._fields.get(subject)))
+        in_tool = isinstance(error, ConstraintError) and subject not in self._fields  # no format of that kind was set
+        param = next(iter(named), "tools" if in_tool else self._fields.get(subject))
+        return ApiError(refusal.status, message, refusal.code, param)

@@ -122,6 +122,18 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(served, rout
     assert route == MESSAGES or answer.error["code"] == "unsupported_json_schema"
 
 
+def test_the_refusal_of_a_strict_tool_names_its_field(served, route):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    answer = served.post(route, asking(route, tools=[tool(route, "f", schema, strict=True)]))
+    assert answer.status == 400
+    assert route == MESSAGES or answer.error["param"] == "tools"
+
+
+def test_a_response_format_of_plain_text_is_taken_on_every_route(served, route):
+    assert ask(served, route, asking(route, response_format={"type": "text"})).text == "Hello."
+    assert route == CHAT or served.post(route, asking(route, response_format={"type": "json_object"})).status == 400
+
+
 def test_a_named_strict_tool_is_forced(served, route):
     schema = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"]}
     tools = [tool(route), tool(route, "switch", {**schema, "additionalProperties": False}, strict=True)]
