@@ -1,6 +1,6 @@
 """A device that does nothing and notes everything, so that the plan comes from the code that will really run."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +21,7 @@ class DryDevice(Device):
         self.graph_kernels = 0
         self.host_bytes = 0
         self._launches = 0
+        self._latest: deque[tuple[Program, str]] = deque(maxlen=2)
         self._allocated: Counter[str] = Counter()
 
     @property
@@ -61,7 +62,10 @@ class DryDevice(Device):
                 f"{self.card.name} has {self.card.shared_bytes}; use --device cpu"
             )
         self.programs[program] = None
-        self._launches += 1
+        # Attention repeats two kernels for each segment of the context. They count once, so that the plan's memory
+        # grows evenly with the context; at 262,144 tokens the others take under 10 MiB of the driver's share.
+        self._launches += (program, kernel) not in self._latest
+        self._latest.append((program, kernel))
 
     def call(self, program: Program, kernel: str, tasks: int, *arguments: Argument) -> None:
         self.programs[program] = None

@@ -46,8 +46,8 @@ def plain(small_qwen):
         {"threads": 5, "prefill_chunk": 128},
         {"spec": "replay", "draft_tokens": 2},
         {"spec": "replay", "draft_tokens": 15, "threads": 3},
-        {"spec": "mtp", "lm_head_draft": True, "ngram_draft_tokens": 9, "ngram_min_match": 4},
-        {"spec": "dflash2"},
+        {"spec": "mtp", "draft_tokens": 3, "lm_head_draft": True, "ngram_draft_tokens": 9, "ngram_min_match": 4},
+        {"spec": "dflash2", "draft_tokens": 7},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )

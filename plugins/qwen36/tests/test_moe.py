@@ -121,7 +121,9 @@ def test_mtp_keeps_the_references_drafts_and_changes_nothing(fast_kind, test_dat
     sampled = Job(prompt=greedy.prompt, sampling=Sampling(temperature=1.5, seed=1), max_new=30, top_logprobs=1)
     with open_runtime(fast_kind, model, max_context=256) as runtime:
         expected = alone(runtime, [greedy, sampled])
-    with open_runtime(fast_kind, model, max_context=256, spec="mtp", max_concurrency=8, kv_capacity=2048) as runtime:
+    with open_runtime(
+        fast_kind, model, max_context=256, spec="mtp", draft_tokens=3, max_concurrency=8, kv_capacity=2048
+    ) as runtime:
         outcomes = among_strangers(runtime, [greedy, sampled], 2200, 100)
     assert outcomes == expected
     assert outcomes[0].statistics.rounds == pytest.approx(len(case["drafts"]["mtp_k3"]), abs=fast_kind != "cpu")

@@ -25,7 +25,9 @@ def test_it_covers_code_and_prose_in_the_real_vocabulary(test_data):
 
 
 def test_drafts_through_it_are_kept_and_change_nothing(tiny_dense, golden):
-    with ninfer.Engine(tiny_dense, device="cpu", max_context=256, spec="mtp", lm_head_draft=True) as engine:
+    with ninfer.Engine(
+        tiny_dense, device="cpu", max_context=256, spec="mtp", draft_tokens=3, lm_head_draft=True
+    ) as engine:
         reply = engine.generate(golden["count"]["messages"], greedy=True, thinking=False)
     assert list(reply.token_ids) == golden["count"]["output_ids"]
     assert reply.draft_acceptance > 0.9
