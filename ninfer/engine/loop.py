@@ -210,7 +210,8 @@ class Loop:
 
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
-        interludes = [functools.partial(self._queue_round_within, request)] * (self.scheduler.rounds_owed - 1)
+        owed = self.scheduler.rounds_owed - 1 if self.scheduler.decoding(request) else 0
+        interludes = [functools.partial(self._queue_round_within, request)] * owed
         if request.job.prompt_logprobs is not None:
             rankings = self._runner.prefill_and_rank(request.slot, start, count, request.job, interludes)
             self._read_chunk()

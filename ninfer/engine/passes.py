@@ -128,9 +128,14 @@ class ShortChunk:
         device.warm_up(functools.partial(self.run, 0, 0, 1))
         self._work = device.capture(self._consume) if as_graph else self._consume
 
-    def run(self, slot: int, start: int, count: int, use_graph: bool = True) -> None:
+    def run(self, slot: int, start: int, count: int, interludes: Sequence[Work] = (), use_graph: bool = True) -> None:
+        """With `interludes`, as in `prefill`, the same kernels are launched one by one."""
         self._resident.device.upload(self._batch.spans, np.array([(slot, start, count, 0)], SPAN))
-        (self._work if use_graph else self._consume)()
+        if use_graph and not interludes:
+            self._work()
+        else:
+            before_norm = _spread(interludes, _NORMS_A_LAYER * self._resident.layers)
+            _consume(self._resident, attrs.evolve(self._batch, before_norm=before_norm))
 
     def _consume(self) -> None:
         _consume(self._resident, self._batch)

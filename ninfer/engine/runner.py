@@ -178,7 +178,7 @@ class Runner:
         `interludes` are called between the layers of a long chunk, and may run rounds of other slots.
         """
         if not runs_of_chunk(media, start, count) and (short := self._short_chunk_for(count)):
-            return self._device.timed(lambda: short.run(slot, start, count))
+            return self._device.timed(lambda: short.run(slot, start, count, interludes))
         return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
 
     def prefill_and_rank(self, slot: int, start: int, count: int, job: Job, interludes: Sequence[Work]) -> np.ndarray:

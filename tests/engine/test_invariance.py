@@ -5,11 +5,14 @@ import threading
 import attrs
 import numpy as np
 import pytest
-from support.devices import open_runtime
+from support.devices import open_runtime, plan_for
 from support.replay import Replay
 from support.runs import alone, among_strangers, outcome
 
+from ninfer.devices.card import Card
+from ninfer.devices.dry import DryDevice
 from ninfer.engine.messages import Job, ThinkingBudget, Tokens
+from ninfer.engine.runner import Runner
 from ninfer.sampling import Sampling
 
 CONTEXT = 192
@@ -122,6 +125,13 @@ def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, s
         assert [outcome(ticket) for ticket in tickets] == expected
     within = [listeners for listeners in rounds if listeners]
     assert len(within) == 3  # 1,024 tokens owe four rounds, and the last follows the chunk
+
+
+def test_a_chunk_that_has_a_graph_still_lets_rounds_run(small_qwen):
+    plan, calls = plan_for(Card.nominal(8 << 30), small_qwen, max_context=1088), []
+    runner = Runner(plan._blueprint.build(DryDevice(plan.card), None), plan.options)
+    runner.prefill(0, 0, 512, (), [lambda: calls.append(1)] * 2)
+    assert len(calls) == 2
 
 
 @pytest.fixture(scope="module")
