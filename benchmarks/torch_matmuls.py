@@ -22,12 +22,12 @@ from ninfer.devices.discovery import find_gpu, open_device
 from ninfer.devices.dry import DryDevice
 from ninfer.devices.tensor import BF16
 from ninfer.ops.batch import Batch
-from ninfer.ops.linear import linear
-from ninfer.ops.matrix import Part, allocate_matrix
-from ninfer.ops.quantize import fill_part, rehearse_fill
+from ninfer.ops.linear.op import linear
 from ninfer.ops.slots import SPAN, SlotTable
-from ninfer.ops.sources import RandomTensor
 from ninfer.registry import Registry
+from ninfer.weights.matrix import Part, allocate_matrix
+from ninfer.weights.tensors import RandomTensor
+from ninfer.weights.upload import fill_part, rehearse_fill
 
 # (rows, columns) of each matmul, in a round's order.
 MIXER_OUTPUT, GATE_AND_UP, DOWN, HEAD = (5120, 6144), (34816, 5120), (5120, 17408), (248320, 5120)

@@ -10,13 +10,13 @@ import pluggy
 
 from ninfer.chat.template import Template
 from ninfer.checkpoint import WeightLoader
-from ninfer.engine.conversion import WeightWriter
-from ninfer.engine.drafter import Proposer
-from ninfer.engine.model import Architecture
-from ninfer.engine.specimen import Specimen
-from ninfer.ops.kv_codec import KvCodec
-from ninfer.ops.weight_format import WeightFormat, WeightScheme
+from ninfer.modeling.architecture import Architecture
+from ninfer.modeling.drafter import Proposer
+from ninfer.modeling.test_model import Specimen
+from ninfer.modeling.writer import WeightWriter
+from ninfer.ops.attention.kv_codec import KvCodec
 from ninfer.options import Option
+from ninfer.weights.format import WeightFormat, WeightScheme
 
 # Rises when a change would break a plugin. A plugin's module says which version it is written for in NINFER_API,
 # and one that does not say is written for 1.

@@ -12,41 +12,41 @@ from ninfer.chat.template import Template
 from ninfer.checkpoint import Checkpoint, StoredTensor, WeightLoader
 from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import BF16, Tensor
-from ninfer.engine.config import ConfigReader
-from ninfer.engine.conversion import Conversion, WeightWriter
-from ninfer.engine.drafter import DraftContext, Drafter, Features, Proposer, Vocabulary
-from ninfer.engine.holes import Extent, refuse_holes
-from ninfer.engine.integrity import FileCheck
-from ninfer.engine.media import Encoder
-from ninfer.engine.memory import SequenceMemory
-from ninfer.engine.messages import Media
-from ninfer.engine.mlp import GatedMlp
-from ninfer.engine.model import Architecture, Model, ModelInfo
-from ninfer.engine.preset import Preset
-from ninfer.engine.rotary import Rotary
-from ninfer.engine.specimen import Specimen
-from ninfer.engine.weights import NamedTensor, Weights
 from ninfer.errors import CheckpointError, ConstraintError, OptionError
 from ninfer.hookspecs import API_VERSION, hookimpl
-from ninfer.ops.attention import Attention, rotary_frequencies
+from ninfer.messages import Media
+from ninfer.modeling.architecture import Architecture, Model, ModelInfo
+from ninfer.modeling.binder import NamedTensor, Weights
+from ninfer.modeling.config import ConfigReader
+from ninfer.modeling.drafter import DraftContext, Drafter, Features, Proposer, Vocabulary
+from ninfer.modeling.holes import Extent, refuse_holes
+from ninfer.modeling.integrity import FileCheck
+from ninfer.modeling.media import Encoder
+from ninfer.modeling.memory import SequenceMemory
+from ninfer.modeling.mlp import GatedMlp
+from ninfer.modeling.preset import Preset
+from ninfer.modeling.rope import Rotary
+from ninfer.modeling.test_model import Specimen
+from ninfer.modeling.writer import Conversion, WeightWriter
+from ninfer.noise import gumbel_noise
+from ninfer.ops.attention.kv_codec import KvCodec, RowCodec
+from ninfer.ops.attention.op import Attention, rotary_frequencies
 from ninfer.ops.batch import Batch, LiveSpan
-from ninfer.ops.experts import SharedExpert, expert_mlps
-from ninfer.ops.inlay import with_media
-from ninfer.ops.kv_codec import KvCodec, RowCodec
-from ninfer.ops.linear import embed, linear, silu
-from ninfer.ops.matrix import Matrix
-from ninfer.ops.noise import gumbel_noise
-from ninfer.ops.packing import pack_together
+from ninfer.ops.deferred_norm import MatmulInput
+from ninfer.ops.linear.op import embed, linear, silu
+from ninfer.ops.media_embeddings import with_media
+from ninfer.ops.moe.op import SharedExpert, expert_mlps
+from ninfer.ops.norm.op import Columns, Norm, Residual
 from ninfer.ops.projection import Projection
-from ninfer.ops.residual import Columns, Norm, Residual
-from ninfer.ops.rounds import draft_batch, last_rows, offer_drafts
-from ninfer.ops.sampler import Scores, score
-from ninfer.ops.sources import PackedTensor, join_rows
-from ninfer.ops.unscaled import MatmulInput
-from ninfer.ops.weight_format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
+from ninfer.ops.sampling.op import Scores, score
+from ninfer.ops.verify.op import draft_batch, last_rows, offer_drafts
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.sampling import Sampling
 from ninfer.segments import SegmentCache
+from ninfer.weights.format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
+from ninfer.weights.matrix import Matrix
+from ninfer.weights.quantize import pack_together
+from ninfer.weights.tensors import PackedTensor, join_rows
 
 # Promised: a change that would break a user of these raises API_VERSION.
 __all__ = [

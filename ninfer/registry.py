@@ -11,15 +11,15 @@ import pluggy
 from ninfer.chat.settings import Settings
 from ninfer.chat.template import Template
 from ninfer.checkpoint import WeightLoader
-from ninfer.engine.conversion import WeightWriter
-from ninfer.engine.drafter import Proposer
-from ninfer.engine.model import Architecture
-from ninfer.engine.specimen import Specimen
 from ninfer.errors import NinferError, OptionError
 from ninfer.hookspecs import API_VERSION, Hooks
-from ninfer.ops.kv_codec import KvCodec
-from ninfer.ops.weight_format import WeightFormat, WeightScheme
+from ninfer.modeling.architecture import Architecture
+from ninfer.modeling.drafter import Proposer
+from ninfer.modeling.test_model import Specimen
+from ninfer.modeling.writer import WeightWriter
+from ninfer.ops.attention.kv_codec import KvCodec
 from ninfer.options import Option, Options, declared_options, spellings
+from ninfer.weights.format import WeightFormat, WeightScheme
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 import attrs
 
+MAX_STOP_TOKENS = 32
 MAX_TOP_LOGPROBS = 20
 
 

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from ninfer.chat.input_processor import Prompter, Request
 from ninfer.chat.media.reader import MediaReader
-from ninfer.chat.prompter import Prompter, Request
 from ninfer.chat.stream import Stream
 from ninfer.engine.runtime import Runtime
 from ninfer.errors import EngineStoppedError

@@ -8,10 +8,10 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
-from ninfer.engine.messages import Finished, Started, Statistics, Tokens
+from ninfer.messages import Finished, Started, Statistics, Tokens
 from ninfer_qwen36.template import QwenTemplate
 
 CHATML = (

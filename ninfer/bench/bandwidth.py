@@ -9,7 +9,7 @@ import numpy as np
 from ninfer.devices.device import ALIGNMENT, Device
 from ninfer.devices.program import program
 from ninfer.devices.tensor import BF16
-from ninfer.ops.sources import RandomTensor
+from ninfer.weights.tensors import RandomTensor
 
 READ_ALL = program(Path(__file__).with_suffix(".cu"))
 _READ_ALL_IN_C = program(Path(__file__).with_suffix(".c"))

@@ -18,11 +18,11 @@ from ninfer.devices.device import Work
 from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
 from ninfer.devices.watching import watching
-from ninfer.engine.messages import Job
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import OptionError
-from ninfer.ops.matrix import Matrix
-from ninfer.ops.rounds import MAX_WIDTH
+from ninfer.messages import Job
+from ninfer.ops.verify.op import MAX_WIDTH
+from ninfer.weights.matrix import Matrix
 
 STALL = program(Path(__file__).with_name("stall.cu"))
 _STALL_STEPS, _KERNELS_A_STALL = 1 << 20, 32  # about 8 ms, which leaves the host 250 us to queue each kernel

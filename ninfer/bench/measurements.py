@@ -13,10 +13,10 @@ import numpy as np
 
 from ninfer.bench.figures import spread
 from ninfer.bench.session import Json, Needs, Session, await_tokens, finish
-from ninfer.engine.messages import Job, Started, Statistics
 from ninfer.engine.scheduler import PREFILL_TOKENS_PER_ROUND
 from ninfer.errors import OptionError
-from ninfer.ops.rounds import BASE_WIDTH, MAX_WIDTH
+from ninfer.messages import Job, Started, Statistics
+from ninfer.ops.verify.op import BASE_WIDTH, MAX_WIDTH
 
 _LONGEST_WARM_UP = 8192  # tokens; a longer prompt warms the card up by itself
 _COPIED_TOKENS = 80  # at a prompt's end, for copy drafts to match

@@ -9,21 +9,21 @@ import attrs
 import numpy as np
 
 from ninfer.bench.bandwidth import read_bandwidth
-from ninfer.bench.made_up import SkippingRunner
 from ninfer.bench.matmul_rate import matmul_rate
-from ninfer.engine.messages import Failed, Finished, Job, Statistics, Tokens
-from ninfer.engine.preset import Preset
+from ninfer.bench.synthetic import SkippingRunner
 from ninfer.engine.runner import Runner
 from ninfer.engine.runtime import Ticket
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import GenerationError, OptionError
-from ninfer.ops.narrow_formats import NARROW_FORMATS
+from ninfer.messages import Failed, Finished, Job, Statistics, Tokens
+from ninfer.modeling.preset import Preset
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 from ninfer.plan import ResidencyPlan, find_card, resolve
 from ninfer.plan.residency import Progress
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
+from ninfer.weights.activation_formats import NARROW_FORMATS
 
 Json = dict[str, Any]
 

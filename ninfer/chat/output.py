@@ -13,7 +13,7 @@ from ninfer.chat.markup import MarkupParser
 from ninfer.chat.settings import Settings
 from ninfer.chat.stops import StopStrings
 from ninfer.chat.tokenizer import Tokenizer
-from ninfer.engine.messages import Logprob
+from ninfer.messages import Logprob
 
 
 class OutputReader:

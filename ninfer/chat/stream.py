@@ -17,8 +17,8 @@ from ninfer.chat.events import (
     Text,
     TokenLogprob,
 )
-from ninfer.chat.prompter import Request
-from ninfer.engine.messages import (
+from ninfer.chat.input_processor import Request
+from ninfer.messages import (
     Failed,
     Finished,
     Logprob,

@@ -10,9 +10,9 @@ import numpy as np
 
 from ninfer.devices.c_compiler import CCompiler
 from ninfer.devices.card import Card
-from ninfer.devices.cpu import CpuDevice
 from ninfer.devices.device import Device, Work
 from ninfer.devices.dry import DryDevice
+from ninfer.devices.numpy_device import CpuDevice
 from ninfer.devices.watching import watching
 from ninfer.errors import NinferError
 

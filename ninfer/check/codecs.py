@@ -7,10 +7,10 @@ import numpy as np
 from ninfer.check.case import OpCase, Results, Values
 from ninfer.check.inputs import batch_of, make_projection, normal, on_device
 from ninfer.devices.device import Device
-from ninfer.engine.memory import SequenceMemory
-from ninfer.ops.attention import GATE, KEY, QUERY, VALUE, Attention, rotary_frequencies
-from ninfer.ops.kv_codec import KvCodec
-from ninfer.ops.residual import Norm
+from ninfer.modeling.memory import SequenceMemory
+from ninfer.ops.attention.kv_codec import KvCodec
+from ninfer.ops.attention.op import GATE, KEY, QUERY, VALUE, Attention, rotary_frequencies
+from ninfer.ops.norm.op import Norm
 from ninfer.ops.slots import SlotTable
 
 _HEAD_DIMS = (64, 128, 256)

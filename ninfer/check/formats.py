@@ -10,12 +10,12 @@ from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops.batch import Batch
-from ninfer.ops.experts import expert_mlps
-from ninfer.ops.linear import embed, gated_linear, linear
-from ninfer.ops.matrix import Matrix, Part
-from ninfer.ops.packing import pack_together
+from ninfer.ops.linear.op import embed, gated_linear, linear
+from ninfer.ops.moe.op import expert_mlps
 from ninfer.ops.slots import SlotTable
-from ninfer.ops.weight_format import WeightFormat
+from ninfer.weights.format import WeightFormat
+from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.quantize import pack_together
 
 _COLUMNS = 1096  # several records, and the last is partly padding
 _SHAPES = {"3 tokens": (3, False), "13 tokens": (13, False), "45 tokens": (45, False), "prefill": (150, True)}

@@ -8,10 +8,10 @@ import numpy as np
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops.batch import Batch
-from ninfer.ops.matrix import Matrix, Part, allocate_matrix
 from ninfer.ops.projection import Projection
-from ninfer.ops.quantize import fill_part
 from ninfer.ops.slots import SPAN, SlotTable
+from ninfer.weights.matrix import Matrix, Part, allocate_matrix
+from ninfer.weights.upload import fill_part
 
 
 @attrs.frozen(eq=False)

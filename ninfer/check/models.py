@@ -9,20 +9,19 @@ import numpy as np
 from ninfer.check.case import Choices, Results, Target, Values
 from ninfer.check.inputs import read
 from ninfer.devices.device import Device
-from ninfer.engine.media import Clip, Picture
-from ninfer.engine.messages import Job, Media
 from ninfer.engine.passes import chunk_of
-from ninfer.engine.preset import Preset
-from ninfer.engine.resident import Resident
 from ninfer.engine.runner import Runner
 from ninfer.engine.scheduler import pages_for
-from ninfer.engine.specimen import Specimen
 from ninfer.hookspecs import hookimpl
-from ninfer.ops.narrow_formats import NarrowFormat
-from ninfer.ops.rounds import BASE_WIDTH
+from ninfer.messages import Clip, Job, Media, Picture
+from ninfer.modeling.build import Resident
+from ninfer.modeling.preset import Preset
+from ninfer.modeling.test_model import Specimen
+from ninfer.ops.verify.op import BASE_WIDTH
 from ninfer.options import Options
 from ninfer.plan import resolve
 from ninfer.registry import Registry
+from ninfer.weights.activation_formats import NarrowFormat
 
 _SLOTS, _CONTEXT, _CHUNK = 2, 384, 128
 _PROMPT = 150  # a whole chunk and a short one

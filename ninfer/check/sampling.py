@@ -5,9 +5,9 @@ import numpy as np
 from ninfer.check.case import Choices, OpCase, Results, Values
 from ninfer.check.inputs import batch_of, make_projection, normal, on_device
 from ninfer.devices.device import Device
-from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
-from ninfer.ops.sampler import score
+from ninfer.ops.sampling.op import score
 from ninfer.ops.slots import SLOT, SlotTable
+from ninfer.ops.verify.op import REPORT, accept, begin_round, end_round
 
 _ROWS, _WIDTH, _CONTEXT, _ALTERNATIVES = 5008, 4, 32, 5
 _SETTINGS: list[dict[str, float]] = [

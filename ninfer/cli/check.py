@@ -18,10 +18,10 @@ from ninfer.cli.installed import installed_plugins
 from ninfer.cli.terminal import Progress
 from ninfer.devices.discovery import find_c_compiler, open_device
 from ninfer.errors import DeviceError, OptionError
-from ninfer.ops.narrow_formats import NARROW_FORMATS
 from ninfer.options import Option, Options, declared_options
 from ninfer.plan import find_card, gpu_index
 from ninfer.registry import Registry
+from ninfer.weights.activation_formats import NARROW_FORMATS
 
 _DEVICE_FLAGS = [each for each in declared_options(Options) if each.name in ("device", "threads", "portable_kernels")]
 _ONLY = Option("only", str, (), "run only the cases whose names hold this", repeats=True)

@@ -11,9 +11,9 @@ from ninfer.chat.message_reader import MessageReader
 from ninfer.chat.resources import read_text_file
 from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError, PromptError
-from ninfer.server.chat_completions import read_tools, read_wishes
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Fields, Json, describe, portable
+from ninfer.server.openai.chat_completions import read_tools, read_wishes
 
 _HINTS = ("model", "stream", "stream_options", "store", "user", "metadata")  # none of them can change the reply
 

@@ -20,7 +20,7 @@ from ninfer.errors import OptionError
 from ninfer.options import Options, declared_options
 from ninfer.registry import Registry
 from ninfer.server.options import ServerOptions
-from ninfer.server.wishes import default_flags
+from ninfer.server.overrides import default_flags
 from ninfer.service import Service
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _launch_replica(log_level: str, flags: dict[str, Any], options: Options, ser
 
 def _replicas() -> ModuleType:
     try:
-        return importlib.import_module("ninfer.server.replicas")
+        return importlib.import_module("ninfer.server.replicas.deployment")
     except ModuleNotFoundError as error:
         raise OptionError(f"--replicas needs {error.name}; install ninfer with its extra `replicas`") from None
 

@@ -1,34 +1,95 @@
-"""The CPU device: tensors are NumPy arrays, and ops run their definitions at once."""
+"""The CPU with kernels in C, on a pool of threads. An op that has no such kernel runs its NumPy definition."""
 
-from collections.abc import Callable
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import attrs
 
-from ninfer.devices.card import Card
-from ninfer.devices.device import ALIGNMENT, Device
+from ninfer.devices.c_compiler import CCompiler
+from ninfer.devices.compiler import in_parallel
+from ninfer.devices.device import Argument, Work
+from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import Tensor
 
+POOL = program(Path(__file__).with_name("pool.c"))
 
-class CpuDevice(Device):
-    def __init__(self, card: Card | None = None) -> None:
-        super().__init__(card)
 
-    def _take(self, purpose: str, nbytes: int) -> Tensor:
-        memory = np.zeros(nbytes + ALIGNMENT, np.uint8)  # the system provides each page when it is first written
-        memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-        return Tensor(memory.ctypes.data, memory.shape, memory.dtype, memory)
+@attrs.define
+class _Recording:
+    steps: list[bytearray | Work] = attrs.field(factory=list)  # runs of Calls, as in pool.c, and NumPy definitions
+    arguments: list[tuple[Argument, ...]] = attrs.field(factory=list)  # keeps alive what those Calls point to
 
-    def upload(self, tensor: Tensor, array: np.ndarray) -> None:
-        assert array.nbytes == tensor.nbytes
-        tensor.view((tensor.nbytes,), np.uint8).array[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
-    def download(self, tensor: Tensor) -> np.ndarray:
-        return tensor.array.copy()
+class NativeDevice(CpuDevice):
+    native = True
 
-    def zero(self, tensor: Tensor) -> None:
-        tensor.view((tensor.nbytes,), np.uint8).array[:] = 0
+    def __init__(self, compiler: CCompiler, threads: int) -> None:
+        super().__init__()
+        self.threads, self._compiler = threads, compiler
+        self._recording: _Recording | None = None
+        self._library = library = compiler.load(POOL)
+        library.open_pool.restype = ctypes.c_void_p
+        library.run_calls.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+        self._pool = ctypes.c_void_p(library.open_pool(threads))
+        if not self._pool:
+            raise MemoryError
+        self._close_pool = weakref.finalize(self, library.close_pool, self._pool)
+        self._close_pool.atexit = False  # an engine that was never closed may still be running then
+
+    def compile(self, programs: Iterable[Program], progress: Callable[[int, int], None] | None = None) -> None:
+        in_parallel(self._compiler.load, programs, progress)
+
+    def call(self, program: Program, kernel: str, tasks: int, *arguments: Argument) -> None:
+        values = [each.address if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
+        layout = "Qqq" + "".join("d" if isinstance(value, float) else "q" for value in values)
+        call = struct.pack(layout, _address(self._compiler, program, kernel), tasks, len(values), *values)
+        if self._recording is None:
+            self._run(call)
+            return
+        steps = self._recording.steps
+        self._recording.arguments.append(arguments)
+        if steps and isinstance(steps[-1], bytearray):
+            steps[-1] += call
+        else:
+            steps.append(bytearray(call))
 
     def compute(self, definition: Callable[..., None], *arguments: Any) -> None:
-        with np.errstate(all="ignore"):  # as on a GPU, overflow gives infinity, and the sampler reports NaN
-            definition(*arguments)
+        if self._recording is None:
+            super().compute(definition, *arguments)
+        else:
+            self._recording.steps.append(functools.partial(super().compute, definition, *arguments))
+
+    def capture(self, work: Work) -> Work:
+        """Kernels that follow each other then run in one call from Python. `work` itself is not done."""
+        self._recording = recording = _Recording()
+        try:
+            work()
+        finally:
+            self._recording = None
+        return functools.partial(self._replay, recording)
+
+    def close(self) -> None:
+        self._close_pool()
+        super().close()
+
+    def _replay(self, recording: _Recording) -> None:
+        for step in recording.steps:
+            if isinstance(step, bytearray):
+                self._run(bytes(step))
+            else:
+                step()
+
+    def _run(self, calls: bytes) -> None:
+        assert self._close_pool.alive, "the device is closed"
+        self._library.run_calls(self._pool, calls, len(calls))
+
+
+@functools.cache
+def _address(compiler: CCompiler, program: Program, kernel: str) -> int | None:
+    return ctypes.cast(getattr(compiler.load(program), kernel), ctypes.c_void_p).value

@@ -12,9 +12,9 @@ from pathlib import Path
 from ninfer.devices import driver
 from ninfer.devices.c_compiler import CCompiler
 from ninfer.devices.card import Card
-from ninfer.devices.cpu import CpuDevice
+from ninfer.devices.cpu import POOL, NativeDevice
 from ninfer.devices.device import Device
-from ninfer.devices.native import POOL, NativeDevice
+from ninfer.devices.numpy_device import CpuDevice
 from ninfer.errors import DeviceError
 
 log = logging.getLogger("ninfer")

@@ -78,13 +78,13 @@ def program(path: Path, **constants: Constant) -> Program:
 
 
 def _expand(path: Path, seen: set[Path]) -> str:
-    """The file's text, with each `#include "name"` replaced, once, by the file of that name beside it."""
+    """The file's text, with each `#include "name"` replaced, once, by the file at that relative path."""
     if path in seen:
         return ""
     seen.add(path)
     lines = [f'#line 1 "{path.name}"']
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1):
         if included := re.match(r'#include "(.+)"', line):
-            line = _expand(path.parent / included[1], seen) + f'#line {number + 1} "{path.name}"'
+            line = _expand((path.parent / included[1]).resolve(), seen) + f'#line {number + 1} "{path.name}"'
         lines.append(line)
     return "\n".join(lines) + "\n"

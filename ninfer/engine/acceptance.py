@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ninfer.ops.rounds import BASE_WIDTH, MAX_WIDTH
+from ninfer.ops.verify.op import BASE_WIDTH, MAX_WIDTH
 
 _DEPTH_BANDS = (MAX_WIDTH - 1).bit_length()  # the first draft, the next two, the next four, and so on
 _CONFIDENCE_BANDS = 4

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from ninfer.engine.cache.opening import CacheSetup
-from ninfer.engine.messages import Failed, Finished, Prefilled, PromptRanked
 from ninfer.engine.passes import Round
 from ninfer.engine.request import Request, Thaw
 from ninfer.engine.runner import RoundResult, Runner
 from ninfer.engine.scheduler import Scheduler
 from ninfer.engine.width_policy import Choice, WidthPolicy
 from ninfer.errors import DeviceError, GenerationError, NinferError, QueueTimeoutError
+from ninfer.messages import Failed, Finished, Prefilled, PromptRanked
 from ninfer.options import Options
 
 log = logging.getLogger("ninfer")

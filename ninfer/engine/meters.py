@@ -2,7 +2,7 @@
 
 import attrs
 
-from ninfer.engine.messages import Finished, Prefilled, Started, Tokens, Update
+from ninfer.messages import Finished, Prefilled, Started, Tokens, Update
 
 
 @attrs.frozen(kw_only=True)

@@ -11,19 +11,19 @@ import numpy as np
 
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
-from ninfer.engine.drafter import Features
-from ninfer.engine.messages import Media
-from ninfer.engine.resident import Resident
+from ninfer.messages import Media
+from ninfer.modeling.build import Resident
+from ninfer.modeling.drafter import Features
 from ninfer.ops.batch import Batch
-from ninfer.ops.inlay import with_media
-from ninfer.ops.linear import embed, linear
-from ninfer.ops.losses import token_losses
+from ninfer.ops.linear.op import embed, linear
+from ninfer.ops.linear.wide_tiling import fused_prefill_widths
+from ninfer.ops.media_embeddings import with_media
+from ninfer.ops.norm.op import Columns
 from ninfer.ops.projection import Projection
-from ninfer.ops.residual import Columns
-from ninfer.ops.rounds import REPORT, accept, begin_round, end_round
-from ninfer.ops.sampler import score
+from ninfer.ops.sampling.losses import token_losses
+from ninfer.ops.sampling.op import score
 from ninfer.ops.slots import SPAN
-from ninfer.ops.wide_tiling import fused_prefill_widths
+from ninfer.ops.verify.op import REPORT, accept, begin_round, end_round
 
 HiddenReader = Callable[[Batch, Tensor], None]
 

@@ -1,7 +1,10 @@
 """Numbered pages that are handed out and taken back."""
 
 import heapq
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 
 class Pool:
@@ -29,3 +32,9 @@ class Pool:
     def give(self, pages: Iterable[int]) -> None:
         for page in pages:
             heapq.heappush(self._returned, page)
+
+
+def page_runs(pages: Sequence[int]) -> list[range]:
+    """The pages, in order, as runs of neighbours."""
+    breaks = [0, *(np.flatnonzero(np.diff(pages) != 1) + 1).tolist(), len(pages)] if pages else []
+    return [range(pages[start], pages[end - 1] + 1) for start, end in itertools.pairwise(breaks)]

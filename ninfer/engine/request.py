@@ -11,8 +11,8 @@ import numpy as np
 from ninfer.engine.acceptance import Acceptance
 from ninfer.engine.cache.context import CachedSequence
 from ninfer.engine.cache.tree import keys_of
-from ninfer.engine.messages import Finished, Job, Logprob, Started, Statistics, Supervisor, Tokens, Update
 from ninfer.engine.runner import SavedSequence
+from ninfer.messages import Finished, Job, Logprob, Started, Statistics, Supervisor, Tokens, Update
 
 FinishReason = Literal["stop", "length", "context", "cancelled"]
 

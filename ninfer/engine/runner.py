@@ -9,18 +9,19 @@ import numpy as np
 
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
-from ninfer.engine.cache.mover import page_runs
-from ninfer.engine.media import runs_of_chunk
-from ninfer.engine.messages import Constraint, Job, Media
 from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media, short_widths
-from ninfer.engine.resident import Resident
+from ninfer.engine.pool import page_runs
 from ninfer.engine.widths import Widths
 from ninfer.errors import CheckpointError
+from ninfer.messages import Constraint, Job, Media
+from ninfer.modeling.build import Resident
+from ninfer.modeling.media import runs_of_chunk
 from ninfer.ops.batch import SHORT_PREFILL, Batch
 from ninfer.ops.copies import copy_pieces
-from ninfer.ops.prompt_ranking import rank_prompt, ranking_buffers
-from ninfer.ops.slots import IN_PROMPT, MAX_STOP_TOKENS, PAGE_TOKENS, SLOT, SPAN, STATE
+from ninfer.ops.sampling.prompt_ranking import rank_prompt, ranking_buffers
+from ninfer.ops.slots import IN_PROMPT, PAGE_TOKENS, SLOT, SPAN, STATE
 from ninfer.options import Options
+from ninfer.sampling import MAX_STOP_TOKENS
 
 
 @attrs.frozen

@@ -12,15 +12,14 @@ import attrs
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import Loop
-from ninfer.engine.messages import Failed, Finished, Job, Update
 from ninfer.engine.meters import JobMeter, Occupancy, Totals
 from ninfer.engine.pool import Pool
 from ninfer.engine.request import Request
 from ninfer.engine.runner import Runner
 from ninfer.errors import ContextLengthError, EngineStoppedError, OptionError, PromptError, QueueFullError
-from ninfer.ops.slots import MAX_STOP_TOKENS
+from ninfer.messages import Failed, Finished, Job, Update
 from ninfer.options import Options
-from ninfer.sampling import MAX_TOP_LOGPROBS
+from ninfer.sampling import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 log = logging.getLogger("ninfer")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ninfer.engine.acceptance import Acceptance, Estimator, Forecast
 from ninfer.engine.widths import Widths, padded
-from ninfer.ops.rounds import BASE_WIDTH
+from ninfer.ops.verify.op import BASE_WIDTH
 
 _SHORT_CONTEXT = 8192  # tokens in a whole batch; rounds are timed anew at each doubling beyond
 _STALE_ROUNDS = 2048  # after which a width that was not used is presumed to cost half, so that it is timed again

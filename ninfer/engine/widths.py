@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ninfer.engine.drafter import Drafter
+from ninfer.modeling.drafter import Drafter
 
 _DRAFT_WIDTHS, _COPY_WIDTHS = (1, 2, 4, 6, 8), (1, 4, 16, 32)
 # From so many tokens on, a round is bound by arithmetic: a wider one costs what it gains, and takes more workspace.

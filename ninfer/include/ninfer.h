@@ -19,7 +19,7 @@ typedef struct {
   int32_t slot, start, count, pending;
 } Span;
 
-// For weight formats: a row of a matrix, and 64 of its columns decoded. weight_format.py has the contract.
+// For weight formats: a row of a matrix, and 64 of its columns decoded. format.py has the contract.
 enum { BLOCK_COLUMNS = 64, MAX_PLANES = 3 };
 
 typedef struct {

@@ -123,7 +123,7 @@ DEV float score_of(u64 key) {
 
 DEV int index_of(u64 key) { return ~static_cast<u32>(key); }
 
-// SplitMix64's output for element `index` of the stream `key`. Twin of `mix` in ops/noise.py.
+// SplitMix64's output for element `index` of the stream `key`. Twin of `mix` in noise.py.
 DEV u64 mix(u64 key, u64 index) {
   u64 bits = key + (index + 1) * 0x9e3779b97f4a7c15ull;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;

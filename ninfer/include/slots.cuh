@@ -21,7 +21,7 @@ struct alignas(16) Span {
   int slot, start, count, pending;
 };
 
-// RANKING in ops/sampler.py.
+// RANKING in ops/sampling/op.py.
 struct Ranking {
   float logprob;
   int ids[MAX_RANKED];

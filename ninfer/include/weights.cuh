@@ -1,4 +1,4 @@
-// What a weight format's fragment works with. ops/weight_format.py states the contract.
+// What a weight format's fragment works with. weights/format.py states the contract.
 
 constexpr int TILE_ROWS = 16;
 constexpr int SLICE_COLUMNS = 64;

@@ -5,8 +5,8 @@ import numpy as np
 
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
+from ninfer.sampling import MAX_STOP_TOKENS
 
-MAX_STOP_TOKENS = 32
 PAGE_TOKENS = 64
 STATE = "sequence state"
 IN_PROMPT = 1 << 24  # the flag in `counts`, above the three bytes of the count itself

@@ -14,8 +14,8 @@ from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 from ninfer.plan.choice import choose
 from ninfer.plan.footprint import DRIVER, rehearse
-from ninfer.plan.levers import Lever, Survey, alternatives
 from ninfer.plan.residency import UNUSED_DRAFTER, DoesNotFitError, ResidencyPlan, gpu_index
+from ninfer.plan.savings import Lever, Survey, alternatives
 from ninfer.plan.sizing import fit_memory, grown_width
 from ninfer.registry import Registry
 

@@ -8,13 +8,13 @@ import attrs
 
 from ninfer.checkpoint import Checkpoint
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.conversion import Conversion
-from ninfer.engine.drafter import Proposer
-from ninfer.engine.model import ModelInfo
-from ninfer.engine.preset import Preset
-from ninfer.engine.resident import Blueprint
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import CheckpointError, OptionError
+from ninfer.modeling.architecture import ModelInfo
+from ninfer.modeling.build import Blueprint
+from ninfer.modeling.drafter import Proposer
+from ninfer.modeling.preset import Preset
+from ninfer.modeling.writer import Conversion
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import FormatSwitch, Options
 from ninfer.registry import Registry

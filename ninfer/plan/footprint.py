@@ -7,10 +7,10 @@ import attrs
 from ninfer.devices.card import Card
 from ninfer.devices.device import ALIGNMENT, WORKSPACE
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.memory import KV_PAGES
-from ninfer.engine.resident import Blueprint, Resident
 from ninfer.engine.runner import Runner
 from ninfer.engine.scheduler import pages_for
+from ninfer.modeling.build import Blueprint, Resident
+from ninfer.modeling.memory import KV_PAGES
 from ninfer.ops.slots import PAGE_TOKENS, STATE
 
 DRIVER = "CUDA context and graphs"

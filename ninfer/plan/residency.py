@@ -15,17 +15,17 @@ from ninfer.devices.discovery import open_device
 from ninfer.devices.program import Program
 from ninfer.engine.cache.folder import require_usable
 from ninfer.engine.cache.opening import CacheSetup
-from ninfer.engine.drafter import Vocabulary
-from ninfer.engine.model import Architecture
-from ninfer.engine.preset import Preset
-from ninfer.engine.resident import Blueprint
 from ninfer.engine.runner import Runner
 from ninfer.engine.runtime import Runtime
 from ninfer.errors import DeviceError
-from ninfer.ops.matrix import WEIGHTS
+from ninfer.modeling.architecture import Architecture
+from ninfer.modeling.build import Blueprint
+from ninfer.modeling.drafter import Vocabulary
+from ninfer.modeling.preset import Preset
 from ninfer.options import Options
 from ninfer.plan.footprint import DRIVER
-from ninfer.plan.levers import Alternative, Survey, survey
+from ninfer.plan.savings import Alternative, Survey, survey
+from ninfer.weights.matrix import WEIGHTS
 
 log = logging.getLogger("ninfer")
 Progress = Callable[[str, int, int], None]  # stage, done, total

@@ -5,9 +5,9 @@ import math
 import attrs
 
 from ninfer.devices.card import Card
-from ninfer.engine.resident import Blueprint
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import OptionError
+from ninfer.modeling.build import Blueprint
 from ninfer.plan.choice import wants_most_context
 from ninfer.plan.footprint import Footprint, rehearse
 

@@ -10,14 +10,16 @@ from typing import Any
 import falcon
 from falcon import Request, Response
 
-from ninfer.server import chat_completions, completions, heap, messages_input, metrics, page, responses_input
+from ninfer.server import heap, metrics, page
+from ninfer.server.anthropic import messages_input
 from ninfer.server.backend import Backend, Order
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
 from ninfer.server.fields import Fields, Json, describe, parse_body
 from ninfer.server.gate import Gate
 from ninfer.server.id_lists import IdListParser
-from ninfer.server.journal import Entry, Journal, log_refusal
-from ninfer.server.response_store import ResponseStore
+from ninfer.server.openai import chat_completions, completions, responses_input
+from ninfer.server.openai.response_store import ResponseStore
+from ninfer.server.request_log import Entry, Journal, log_refusal
 from ninfer.server.screen import screen
 from ninfer.server.writer import to_json
 

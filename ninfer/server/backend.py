@@ -10,15 +10,15 @@ from typing import Any
 import attrs
 
 from ninfer.chat.conversation import Conversation
-from ninfer.chat.prompter import Request
+from ninfer.chat.input_processor import Request
 from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError
 from ninfer.server.choices import Choices, Prompt
 from ninfer.server.errors import as_api_error
 from ninfer.server.fields import Json
-from ninfer.server.journal import Entry
 from ninfer.server.options import ServerOptions
-from ninfer.server.wishes import Wishes
+from ninfer.server.overrides import Wishes
+from ninfer.server.request_log import Entry
 from ninfer.server.writer import Writer
 from ninfer.service import Service
 

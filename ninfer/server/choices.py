@@ -7,13 +7,13 @@ import attrs
 
 from ninfer.chat.conversation import Conversation
 from ninfer.chat.events import Event, Finish, Reply
-from ninfer.chat.prompter import Request
+from ninfer.chat.input_processor import Request
 from ninfer.chat.stream import Stream
-from ninfer.engine.messages import Reuse
 from ninfer.errors import QueueFullError
+from ninfer.messages import Reuse
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Json
-from ninfer.server.wishes import Wishes
+from ninfer.server.overrides import Wishes
 from ninfer.server.writer import Writer, added_up
 from ninfer.service import Service
 

@@ -9,6 +9,8 @@ from typing import Any
 from ninfer.chat.arguments import has_surrogates
 from ninfer.server.errors import ApiError
 
+# The top-level names that llama.cpp, SGLang and older vLLM have for those kinds.
+FOREIGN_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
 MAX_DEPTH = 128  # far within Python's recursion limit, which parsing, echoing and rendering must all respect
 MAX_VALUES = 2_000_000  # parsing holds the GIL and takes memory for each, and no context has room for this many
 MAX_OBJECTS = 32_768  # in one list, such as the messages; a template takes seconds over more

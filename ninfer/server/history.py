@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 
 from ninfer.chat.conversation import Tool
-from ninfer.server.fields import Fields
-from ninfer.server.openai_fields import FOREIGN_CONSTRAINTS
+from ninfer.server.fields import FOREIGN_CONSTRAINTS, Fields
 
 log = logging.getLogger(__name__)
 

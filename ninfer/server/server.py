@@ -15,9 +15,9 @@ from ninfer.server import heap
 from ninfer.server.app import LANES, create_app, create_loading_app
 from ninfer.server.backend import Backend
 from ninfer.server.gate import Gate
-from ninfer.server.journal import Journal, RecordFile
 from ninfer.server.metrics import Metrics
 from ninfer.server.options import ServerOptions
+from ninfer.server.request_log import Journal, RecordFile
 from ninfer.server.transport import Transport, bind
 from ninfer.service import Service
 

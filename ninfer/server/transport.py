@@ -18,7 +18,7 @@ from waitress.task import ErrorTask, ThreadedTaskDispatcher
 from ninfer.errors import OptionError
 from ninfer.server.errors import ApiError, dialect_of, new_id
 from ninfer.server.gate import Gate
-from ninfer.server.journal import log_refusal
+from ninfer.server.request_log import log_refusal
 
 # A peer that vanishes without closing, or stops reading, is dropped after about 20 s.
 _PEER_CHECKS = [

@@ -8,11 +8,11 @@ from ninfer.check.inputs import ArrayTensor, filled_matrix, read
 from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device
 from ninfer.ops.batch import Batch
-from ninfer.ops.linear import embed
-from ninfer.ops.matrix import Matrix, Part
-from ninfer.ops.packing import pack_together
+from ninfer.ops.linear.op import embed
 from ninfer.ops.slots import SPAN, SlotTable
-from ninfer.ops.weight_format import WeightFormat
+from ninfer.weights.format import WeightFormat
+from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.quantize import pack_together
 
 
 def make_batch(

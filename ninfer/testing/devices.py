@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from ninfer.devices.card import Card
 from ninfer.devices.device import Device
 from ninfer.devices.discovery import find_c_compiler, find_gpu, open_device
-from ninfer.engine.drafter import Vocabulary
 from ninfer.engine.runner import Runner
 from ninfer.engine.runtime import Runtime
+from ninfer.modeling.drafter import Vocabulary
 from ninfer.options import Options
 from ninfer.plan import ResidencyPlan, resolve
 from ninfer.registry import Registry

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ninfer.check.inputs import read
-from ninfer.engine.messages import Job, Media
 from ninfer.engine.passes import Round
 from ninfer.engine.runner import Runner
 from ninfer.engine.scheduler import pages_for
+from ninfer.messages import Job, Media
 
 
 def start_in_slot_0(runner: Runner, job: Job, limit: int, chunk: int) -> None:

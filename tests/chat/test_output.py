@@ -6,8 +6,8 @@ from chat_support import CHATML, ScriptedTicket, byte_prompter, scripted_stream,
 from ninfer.chat.events import Finish, Reasoning, Text
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
-from ninfer.engine.messages import Failed, Finished, Prefilled, Started, Statistics, Tokens
 from ninfer.errors import GenerationError
+from ninfer.messages import Failed, Finished, Prefilled, Started, Statistics, Tokens
 
 PROMPTER = byte_prompter()
 TOKENIZER = PROMPTER.tokenizer

@@ -7,7 +7,7 @@ import tokenizers
 from chat_support import byte_prompter, folder_checkpoint, prompt_text, real_tokenizer_json, scripted_stream
 
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.settings import Settings
 from ninfer_qwen36.template import QwenTemplate
 

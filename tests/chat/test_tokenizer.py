@@ -3,7 +3,7 @@ import json
 import tokenizers
 from chat_support import MemoryCheckpoint, byte_checkpoint, folder_checkpoint, real_tokenizer_json, scripted_stream
 
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer_llama.template import LlamaTemplate
 

@@ -9,8 +9,8 @@ from chat_support import CHATML, MemoryCheckpoint, byte_prompter, folder_checkpo
 from ninfer.chat import tokenizer as tokenizer_module
 from ninfer.chat import turns
 from ninfer.chat.from_json import read_conversation
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.message_reader import MessageReader
-from ninfer.chat.prompter import Prompter
 from ninfer.chat.settings import Settings
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.errors import PromptError

@@ -14,10 +14,10 @@ from support.auditor import POISON, SlowCopier, finish, open_loop, output_of, re
 
 from ninfer.engine import scheduler
 from ninfer.engine.cache import store
-from ninfer.engine.cache.placement import place
+from ninfer.engine.cache.snapshot_plan import place
 from ninfer.engine.cache.tree import Tree, keys_of
-from ninfer.engine.messages import Failed, Media
 from ninfer.errors import OptionError
+from ninfer.messages import Failed, Media
 
 PAGE_MIB = 64 * 4 * 8 / 2**20
 STATE_PAGES = 3

@@ -9,8 +9,8 @@ from support.devices import open_runtime
 from support.runs import alone, outcome
 
 from ninfer.engine import loop
-from ninfer.engine.messages import Job, Tokens
 from ninfer.errors import EngineStoppedError
+from ninfer.messages import Job, Tokens
 from ninfer_qwen36.vision.tower import Tower
 
 OPTIONS = {"vision": True, "max_media_tokens": 256, "max_context": 512, "prefill_chunk": 128, "media_cache_mib": 0}

@@ -11,8 +11,8 @@ from support.runs import alone, among_strangers, outcome
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.messages import Job, ThinkingBudget, Tokens
 from ninfer.engine.runner import Runner
+from ninfer.messages import Job, ThinkingBudget, Tokens
 from ninfer.sampling import Sampling
 
 CONTEXT = 192

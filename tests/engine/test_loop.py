@@ -4,8 +4,8 @@ import pytest
 from support import auditor
 from support.auditor import finish, open_loop, submit, text
 
-from ninfer.engine.messages import Finished, Prefilled, Started, Tokens
 from ninfer.errors import DeviceError
+from ninfer.messages import Finished, Prefilled, Started, Tokens
 
 
 @pytest.fixture

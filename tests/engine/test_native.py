@@ -15,7 +15,7 @@ from support.runs import alone, among_strangers, logits_along
 
 from ninfer.cli import main
 from ninfer.devices.discovery import free_host_bytes, physical_cores
-from ninfer.engine.messages import Job
+from ninfer.messages import Job
 from ninfer.plugin import KvCodec, hookimpl
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling

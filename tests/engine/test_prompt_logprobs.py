@@ -9,8 +9,8 @@ from support.runs import alone
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.messages import Finished, Job, PromptRanked, Started, Tokens
 from ninfer.engine.runner import Runner
+from ninfer.messages import Finished, Job, PromptRanked, Started, Tokens
 from ninfer.sampling import Sampling
 
 LOSSES = np.load(checkpoints.EXPECTED.with_name("expected_losses.npz"))

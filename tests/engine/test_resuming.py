@@ -12,14 +12,14 @@ from support.devices import load, open_runtime, relative_error
 from support.runs import alone, draft_logits, outcome
 
 from ninfer.chat.conversation import Conversation, Message
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.settings import Settings
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import Loop
-from ninfer.engine.memory import CachedState
-from ninfer.engine.messages import Job, Tokens
 from ninfer.engine.request import Request
+from ninfer.messages import Job, Tokens
+from ninfer.modeling.memory import CachedState
 from ninfer.registry import Registry
 
 CODECS = ["bf16", "int8", "fp8", "nvfp4", "k8v4"]

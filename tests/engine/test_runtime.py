@@ -8,7 +8,6 @@ import pytest
 from support.devices import open_runtime
 from support.runs import alone, outcome
 
-from ninfer.engine.messages import Failed, Job, Prefilled, Started, Tokens
 from ninfer.engine.runner import Runner
 from ninfer.errors import (
     ContextLengthError,
@@ -19,6 +18,7 @@ from ninfer.errors import (
     QueueFullError,
     QueueTimeoutError,
 )
+from ninfer.messages import Failed, Job, Prefilled, Started, Tokens
 from ninfer.sampling import Sampling
 
 SHORT, ENDLESS = Job(prompt=(1, 2, 3), max_new=5), Job(prompt=(4, 5, 6))

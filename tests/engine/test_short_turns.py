@@ -8,7 +8,7 @@ import pytest
 from support import auditor
 from support.auditor import SlowCopier, finish, open_loop, output_of, submit, text
 
-from ninfer.engine.cache.placement import place
+from ninfer.engine.cache.snapshot_plan import place
 from ninfer.errors import PromptError
 from ninfer.token_ids import TokenIds
 

@@ -10,8 +10,8 @@ from support import auditor
 from support.auditor import open_loop, prefix_hashes, reply_to
 
 from ninfer.engine.cache.tree import keys_of
-from ninfer.engine.messages import Job, Media, Tokens
 from ninfer.engine.request import Request
+from ninfer.messages import Job, Media, Tokens
 
 IDENTITY = "eb8e23244e6fba8b8c2053f891fda9aae01f25eb"
 CHECKSUMS = {

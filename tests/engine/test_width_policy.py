@@ -10,7 +10,7 @@ import pytest
 from ninfer.engine.acceptance import Acceptance
 from ninfer.engine.width_policy import WidthPolicy
 from ninfer.engine.widths import Widths, padded
-from ninfer.ops.rounds import REPORT
+from ninfer.ops.verify.op import REPORT
 
 
 def pass_ms(tokens):

@@ -8,10 +8,10 @@ from support.devices import open_runner, open_runtime, plan_for
 from support.runs import alone, among_strangers, run_round, start_in_slot_0
 
 from ninfer.devices.card import Card
-from ninfer.engine.messages import Job
-from ninfer.engine.model import ModelInfo
 from ninfer.engine.width_policy import WidthPolicy
 from ninfer.errors import OptionError
+from ninfer.messages import Job
+from ninfer.modeling.architecture import ModelInfo
 from ninfer.ops.slots import STATE
 from ninfer.sampling import Sampling
 from ninfer_llama.model import LlamaArchitecture

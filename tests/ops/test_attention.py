@@ -8,8 +8,8 @@ import pytest
 from support.batches import make_batch, make_projection
 from support.devices import on_device, open_test_device, relative_error, require
 
-from ninfer.ops import attention_shapes
-from ninfer.ops.bulk import DEQUANTISED
+from ninfer.devices.workspace import DEQUANTISED
+from ninfer.ops.attention import tiling as attention_shapes
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import Attention, CheckpointError, Norm, SequenceMemory, rotary_frequencies
 from ninfer.registry import Registry

@@ -10,16 +10,16 @@ from support.devices import on_device, relative_error, require
 
 from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
-from ninfer.ops.linear import embed, gated_linear, linear
-from ninfer.ops.matrix import Part, allocate_matrix
-from ninfer.ops.quantize import fill_part
+from ninfer.ops.linear.op import embed, gated_linear, linear
+from ninfer.ops.linear.tiling import choose_tiling
+from ninfer.ops.linear.wide_tiling import choose_prefill_tiling, choose_wide_round_tiling, fused_prefill_widths
 from ninfer.ops.slots import SlotTable
-from ninfer.ops.sources import RandomTensor
-from ninfer.ops.tiling import choose_tiling
-from ninfer.ops.wide_tiling import choose_prefill_tiling, choose_wide_round_tiling, fused_prefill_widths
 from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
+from ninfer.weights.matrix import Part, allocate_matrix
+from ninfer.weights.tensors import RandomTensor
+from ninfer.weights.upload import fill_part
 
 FORMATS = {each.name: each for each in Registry().weight_formats}
 

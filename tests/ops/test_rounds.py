@@ -5,8 +5,8 @@ import pytest
 from support.batches import make_batch, random_table
 from support.devices import on_device, open_test_device
 
-from ninfer.ops import rounds
 from ninfer.ops.slots import SLOT, SlotTable
+from ninfer.ops.verify import op as rounds
 
 STOP = 9
 

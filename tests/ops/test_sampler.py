@@ -5,8 +5,8 @@ import pytest
 from support.batches import make_batch, make_projection
 from support.devices import on_device
 
-from ninfer.ops import sampler
-from ninfer.ops.noise import gumbel_noise
+from ninfer.noise import gumbel_noise
+from ninfer.ops.sampling import op as sampler
 from ninfer.ops.slots import IN_PROMPT, SLOT, SlotTable
 
 SETTINGS = [

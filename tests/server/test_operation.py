@@ -28,7 +28,7 @@ from support.serving import (
 )
 
 from ninfer.errors import DeviceError, OptionError
-from ninfer.server.journal import RecordFile
+from ninfer.server.request_log import RecordFile
 from ninfer.service import Service
 
 

@@ -15,7 +15,7 @@ import pytest
 from support.extras import require_extra
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATIENCE, RESPONSES, Client, asking, frames, wait_until
 
-from ninfer.server.affinity import affinity_of
+from ninfer.server.replicas.affinity import affinity_of
 
 KEY = {"x-api-key": "sesame"}
 REPLICA = "x-ninfer-replica"

@@ -10,11 +10,11 @@ import zlib
 import numpy as np
 
 from ninfer.devices.copier import Copier, Transfer
-from ninfer.devices.cpu import CpuDevice
+from ninfer.devices.numpy_device import CpuDevice
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import Loop
-from ninfer.engine.messages import Finished, Job, Tokens
 from ninfer.engine.request import Request
+from ninfer.messages import Finished, Job, Tokens
 from ninfer.plugin import ModelInfo, hookimpl
 from support import checkpoints
 from support.devices import plan_for

@@ -12,8 +12,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from ninfer.ops.noise import mix
-from ninfer.ops.sources import RandomTensor
+from ninfer.noise import mix
+from ninfer.weights.tensors import RandomTensor
 
 EXPECTED = Path(__file__).with_name("expected_logits.npz")
 VOCABULARY_ROWS = 280

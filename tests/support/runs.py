@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.messages import Failed, Job, Statistics, Tokens
+from ninfer.messages import Failed, Job, Statistics, Tokens
 from ninfer.sampling import Sampling
 from ninfer.testing.runs import logits_along, run_round, start_in_slot_0
 from ninfer_shortlist import DraftHead

@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ninfer.engine.media import Clip, Picture
-from ninfer.engine.messages import Media
 from ninfer.engine.passes import chunk_of
-from ninfer.ops.noise import mix
+from ninfer.messages import Clip, Media, Picture
+from ninfer.noise import mix
 from ninfer.plugin import Preset
 from ninfer_qwen36.vision.processor import QwenProcessor
 from support import checkpoints

@@ -20,9 +20,8 @@ from ninfer.chat.media.sources import Sources
 from ninfer.chat.media.store import Decoded, MediaStore
 from ninfer.chat.template import Template
 from ninfer.checkpoint import Checkpoint
-from ninfer.engine.media import Clip, Picture
-from ninfer.engine.messages import Media
 from ninfer.errors import MediaError, MediaLimitError, OptionError, PromptError, VisionDisabledError
+from ninfer.messages import Clip, Media, Picture
 from ninfer.options import Options
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import logging
 
-from ninfer.engine.memory import SequenceMemory
+from ninfer.modeling.memory import SequenceMemory
 from ninfer.options import Options
 
 log = logging.getLogger("ninfer")

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 import attrs
 
 from ninfer.devices.copier import Transfer
-from ninfer.engine.cache.archive import Archive
-from ninfer.engine.cache.mover import InRam, InSlot, OnGpu
-from ninfer.engine.cache.placement import LEAST_GAIN, Placement, place
-from ninfer.engine.cache.shelves import Shelves
+from ninfer.engine.cache.disk_tier import Archive
+from ninfer.engine.cache.memory_tiers import Shelves
+from ninfer.engine.cache.page_copier import InRam, InSlot, OnGpu
+from ninfer.engine.cache.snapshot_plan import LEAST_GAIN, Placement, place
 from ninfer.engine.cache.tree import KEY, Checkpoint, Match, Node, shared_tokens
-from ninfer.engine.messages import Reuse
 from ninfer.engine.scheduler import Scheduler, Sequence
+from ninfer.messages import Reuse
 from ninfer.ops.slots import PAGE_TOKENS
 
 _LEAST_REPLY_GAIN = 16  # tokens since the last checkpoint that are worth another at a reply's end

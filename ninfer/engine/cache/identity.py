@@ -10,9 +10,9 @@ import numpy as np
 
 from ninfer.checkpoint import StoredTensor
 from ninfer.engine.cache.tree import NAME_BYTES
-from ninfer.engine.resident import Blueprint, Resident
-from ninfer.ops.packing import slabs
-from ninfer.ops.sources import PackedTensor
+from ninfer.modeling.build import Blueprint, Resident
+from ninfer.weights.quantize import slabs
+from ninfer.weights.tensors import PackedTensor
 
 _THREADS = 8
 

@@ -5,16 +5,16 @@ import math
 
 import attrs
 
-from ninfer.engine.cache.archive import Archive, Policy
 from ninfer.engine.cache.context import ContextCache
+from ninfer.engine.cache.disk_tier import Archive, Policy
 from ninfer.engine.cache.folder import Folder, InUseError
 from ninfer.engine.cache.identity import identify
-from ninfer.engine.cache.mover import Mover
-from ninfer.engine.cache.shelves import Shelves
+from ninfer.engine.cache.memory_tiers import Shelves
+from ninfer.engine.cache.page_copier import Mover
 from ninfer.engine.cache.store import Store
 from ninfer.engine.cache.tree import KEY, Tree
-from ninfer.engine.resident import Blueprint, Resident
 from ninfer.engine.scheduler import Scheduler
+from ninfer.modeling.build import Blueprint, Resident
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from ninfer.engine.messages import Media
+from ninfer.messages import Media
 from ninfer.ops.slots import PAGE_TOKENS
 
 KEY = np.dtype("<i8")

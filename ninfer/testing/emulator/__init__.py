@@ -19,8 +19,8 @@ import numpy as np
 
 from ninfer.devices.card import PORTABLE_SHARED_BYTES, Card
 from ninfer.devices.compiler import cached_file, in_parallel
-from ninfer.devices.cpu import CpuDevice
 from ninfer.devices.device import WORKSPACE, Argument, GroupScales, c_arguments
+from ninfer.devices.numpy_device import CpuDevice
 from ninfer.devices.program import Program
 from ninfer.devices.tensor import Tensor
 from ninfer.errors import DeviceError

@@ -11,9 +11,9 @@ import pytest
 
 from ninfer.checkpoint import WeightLoader
 from ninfer.devices.tensor import BF16
-from ninfer.engine.conversion import Conversion, WeightWriter
-from ninfer.engine.preset import Preset
 from ninfer.errors import CheckpointError
+from ninfer.modeling.preset import Preset
+from ninfer.modeling.writer import Conversion, WeightWriter
 from ninfer.plan.choice import conversion_of
 from ninfer.registry import Registry
 from ninfer.testing.devices import open_runner

@@ -7,10 +7,10 @@ import numpy as np
 
 from ninfer.check.inputs import make_projection, on_device
 from ninfer.devices.device import Device
-from ninfer.engine.memory import SequenceMemory
-from ninfer.ops.attention import KEY, QUERY, VALUE, Attention
+from ninfer.modeling.memory import SequenceMemory
+from ninfer.ops.attention.kv_codec import KvCodec, RowCodec
+from ninfer.ops.attention.op import KEY, QUERY, VALUE, Attention
 from ninfer.ops.batch import Batch
-from ninfer.ops.kv_codec import KvCodec, RowCodec
 from ninfer.ops.projection import Projection
 from ninfer.ops.slots import PAGE_TOKENS, SlotTable
 from ninfer.testing.batches import make_batch

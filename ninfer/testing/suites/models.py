@@ -8,14 +8,14 @@ import pytest
 
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.events import Piece, Reasoning, Text
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.settings import Settings
 from ninfer.chat.template import Template
 from ninfer.check.inputs import read
-from ninfer.engine.messages import Job
-from ninfer.engine.model import Architecture
-from ninfer.engine.preset import Preset
 from ninfer.engine.runner import Runner
+from ninfer.messages import Job
+from ninfer.modeling.architecture import Architecture
+from ninfer.modeling.preset import Preset
 from ninfer.testing.devices import open_runner, plan_for, relative_error
 from ninfer.testing.runs import logits_along, run_round, start_in_slot_0
 from ninfer.testing.suites.base import Suite, compile_own_kernels

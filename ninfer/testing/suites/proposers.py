@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from ninfer.engine.drafter import Proposer
-from ninfer.engine.messages import Job
 from ninfer.engine.runner import Runner
-from ninfer.ops.rounds import MAX_WIDTH
+from ninfer.messages import Job
+from ninfer.modeling.drafter import Proposer
+from ninfer.ops.verify.op import MAX_WIDTH
 from ninfer.options import Options
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling

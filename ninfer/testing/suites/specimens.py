@@ -7,7 +7,7 @@ import pytest
 from ninfer.check.case import Target, run_all
 from ninfer.check.models import model_cases
 from ninfer.devices.discovery import find_c_compiler, open_device
-from ninfer.engine.specimen import Specimen
+from ninfer.modeling.test_model import Specimen
 from ninfer.registry import Registry
 from ninfer.testing.devices import card_of
 from ninfer.testing.emulator import EmulatedDevice

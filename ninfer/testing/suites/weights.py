@@ -10,16 +10,16 @@ import pytest
 from ninfer.check.inputs import ArrayTensor, on_device, read
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import BF16
-from ninfer.ops.linear import linear
-from ninfer.ops.matrix import Matrix
-from ninfer.ops.packing import pack_together
-from ninfer.ops.sources import PackedTensor
-from ninfer.ops.weight_format import Placement, WeightFormat, WeightScheme
+from ninfer.ops.linear.op import linear
 from ninfer.registry import Registry
 from ninfer.testing.batches import decoded, make_batch, make_matrix, stored_on
 from ninfer.testing.devices import open_runner, relative_error
 from ninfer.testing.runs import logits_along
 from ninfer.testing.suites.base import Suite, compile_for_a_gpu, declared_sizes
+from ninfer.weights.format import Placement, WeightFormat, WeightScheme
+from ninfer.weights.matrix import Matrix
+from ninfer.weights.quantize import pack_together
+from ninfer.weights.tensors import PackedTensor
 
 _SHAPE = 70, 328  # neither whole tiles nor whole records
 _ROLES = "embedding", "head", "attention.query", "mlp.down", "experts.up", "vision.qkv", "vision.other", "other.role"

@@ -1,7 +1,7 @@
 import pytest
 from chat_support import byte_checkpoint, prompt_text, scripted_stream, user
 
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.plugin import CheckpointError, OptionError, Sampling, Settings
 from ninfer_llama.template import TEMPLATES
 

@@ -11,7 +11,7 @@ from support.runs import run_round, start_in_slot_0
 
 import ninfer
 from ninfer.chat.tokenizer import Tokenizer
-from ninfer.engine.messages import Job
+from ninfer.messages import Job
 from ninfer.plugin import OptionError, SequenceMemory
 from ninfer_ngram import listings as listings_module
 from ninfer_ngram.drafter import CopyDrafter

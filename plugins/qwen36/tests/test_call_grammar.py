@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from chat_support import allows, byte_prompter, folder_checkpoint, real_tokenizer_json, scripted_stream, user, wander
 
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, OptionError
 from ninfer_qwen36.calls.patterns import whole_match

@@ -6,7 +6,7 @@ from support.batches import make_batch, make_projection
 from support.devices import on_device, relative_error
 
 from ninfer.plugin import Norm, SequenceMemory
-from ninfer_qwen36.gdn import DeltaRule
+from ninfer_qwen36.gdn.op import DeltaRule
 
 KEY_HEADS, HEADS, TOKENS = 2, 4, 200
 WIDTHS = {

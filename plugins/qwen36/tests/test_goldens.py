@@ -5,7 +5,7 @@ import pytest
 from support.devices import KINDS, open_runner, open_runtime, require
 from support.runs import logits_along, outcome
 
-from ninfer.engine.messages import Job
+from ninfer.messages import Job
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support.devices import on_device, open_runner, open_runtime, plan_for, rela
 from support.runs import alone, among_strangers, logits_along
 
 from ninfer.devices.card import Card
-from ninfer.engine.messages import Job
+from ninfer.messages import Job
 from ninfer.plugin import BF16, UniformScheme, Weights
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling

@@ -12,7 +12,7 @@ from support.runs import draft_logits, logits_along, outcome, run_round, start_i
 
 from ninfer.chat.media.images import ImageFile, resized
 from ninfer.cli import main
-from ninfer.engine.messages import Job, Media
+from ninfer.messages import Job, Media
 
 PLACEHOLDERS, STOP = (2212, 2213), frozenset({2202})
 SEEING = {"vision": True, "max_media_tokens": 256, "max_context": 256, "prefill_chunk": 128}

@@ -1,7 +1,7 @@
 import pytest
 from chat_support import byte_checkpoint, prompt_text
 
-from ninfer.chat.prompter import Prompter
+from ninfer.chat.input_processor import Prompter
 from ninfer_qwen38.template import TEMPLATES
 
 

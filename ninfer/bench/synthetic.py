@@ -1,0 +1,33 @@
+"""A long context without its prefill. Decoding reads as many bytes from it as from a real one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ninfer.engine.cache.page_copier import Mover, OnGpu
+from ninfer.engine.runner import Runner
+from ninfer.engine.scheduler import pages_for
+from ninfer.ops.slots import PAGE_TOKENS
+
+
+class SkippingRunner:
+    """Stands in for a Runner. While `skipping`, a prompt's first chunk is run, and its KV rows serve for the rest."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.skipping = False
+        self._runner = runner
+        self._mover = Mover(runner.resident.memory, runner.resident.device.copier, ram_pages=0)
+        self._pages: dict[int, list[int]] = {}  # by slot
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    def map_pages(self, slot: int, pages: Sequence[int], first: int) -> None:
+        self._pages[slot] = list(pages)
+        self._runner.map_pages(slot, pages, first)
+
+    def prefill(self, slot: int, start: int, count: int, *more: Any) -> Callable[[], float]:
+        if not (self.skipping and start):
+            return self._runner.prefill(slot, start, count, *more)
+        pages = self._pages[slot]
+        target = pages[start // PAGE_TOKENS : pages_for(start + count)]
+        return self._runner.resident.device.timed(lambda: self._mover.copy(OnGpu(target), OnGpu(pages[: len(target)])))

@@ -1,0 +1,93 @@
+"""Moves the cache's bytes between a slot, the GPU's pool of pages and the pool in RAM.
+
+A page is one row of each of the model's paged tensors, and RAM has a twin of each. A checkpoint's state is laid over
+several pages, so that one pool and one budget serve both: through their rows of the first tensor, then of the next.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from ninfer.devices.copier import Copier, Transfer
+from ninfer.devices.tensor import Tensor
+from ninfer.engine.pool import page_runs
+from ninfer.modeling.memory import SequenceMemory
+from ninfer.ops.copies import copy_pieces
+
+
+@attrs.frozen
+class InSlot:
+    """The state of a running sequence."""
+
+    slot: int
+    position: int  # tokens that it has consumed
+    last_page: int  # which holds its next position
+
+
+@attrs.frozen
+class OnGpu:
+    pages: Sequence[int]
+
+
+@attrs.frozen
+class InRam:
+    pages: Sequence[int]
+
+
+Place = InSlot | OnGpu | InRam
+
+
+class Mover:
+    def __init__(self, memory: SequenceMemory, copier: Copier, ram_pages: int) -> None:
+        self._memory, self._copier = memory, copier
+        self._gpu_rows = _first_rows(memory.paged)
+        ram = copier.allocate(ram_pages * memory.page_bytes) if ram_pages else np.empty(0, np.uint8)
+        self._ram = []
+        for _, width in self._gpu_rows.tolist():
+            twin, ram = np.split(ram, [ram_pages * width])
+            self._ram.append(twin.reshape(ram_pages, width))
+        self._ram_rows = np.array([(twin.ctypes.data, twin.shape[1]) for twin in self._ram], np.int64).reshape(-1, 2)
+
+    def copy(self, target: Place, source: Place) -> None:
+        """In order with the device's other work."""
+        copy_pieces(self._memory.device, self._pieces(target, source))
+
+    def copy_aside(self, *pairs: tuple[Place, Place]) -> Transfer:
+        """Each pair is (target, source)."""
+        return self._copier.copy_aside(piece for pair in pairs for piece in self._pieces(*pair).tolist())
+
+    def buffers(self, ram_page: int) -> list[np.ndarray]:
+        """Writable views of one page in RAM."""
+        return [twin[ram_page] for twin in self._ram]
+
+    def _pieces(self, target: Place, source: Place) -> np.ndarray:
+        """The two runs of bytes side by side, until the shorter ends: rows of target address, source address, bytes."""
+        sides = self._spans(target), self._spans(source)
+        ends = [np.cumsum(spans[:, 1]) for spans in sides]
+        total = min(spans[:, 1].sum() for spans in sides)
+        cuts = np.unique(np.concatenate([[0], *ends]).clip(max=total))
+        starts, addresses = cuts[:-1], []
+        for spans, end in zip(sides, ends, strict=True):
+            within = np.searchsorted(end, starts, side="right")
+            addresses.append((spans.sum(axis=1) - end)[within] + starts)
+        return np.column_stack([*addresses, np.diff(cuts)])
+
+    def _spans(self, place: Place) -> np.ndarray:
+        """Rows of address and bytes."""
+        if isinstance(place, InSlot):
+            fixed = [span for state in self._memory.cached for span in state.spans(place.slot, place.position)]
+            page = _spans_of(self._gpu_rows, [range(place.last_page, place.last_page + 1)])
+            return np.concatenate([np.array(fixed, np.int64).reshape(-1, 2), page])
+        return _spans_of(self._gpu_rows if isinstance(place, OnGpu) else self._ram_rows, page_runs(place.pages))
+
+
+def _first_rows(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.array([(tensor.address, tensor[0].nbytes) for tensor in tensors], np.int64).reshape(-1, 2)
+
+
+def _spans_of(first_rows: np.ndarray, runs: Sequence[range]) -> np.ndarray:
+    """Every run of rows in the first tensor, then in the next."""
+    starts, lengths = np.array([(run.start, len(run)) for run in runs], np.int64).reshape(-1, 2).T
+    addresses, widths = first_rows[:, :1], first_rows[:, 1:]
+    return np.stack([addresses + starts * widths, lengths * widths], axis=-1).reshape(-1, 2)

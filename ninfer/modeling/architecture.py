@@ -1,0 +1,58 @@
+"""What a model plugin provides."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import attrs
+
+from ninfer.checkpoint import Checkpoint
+from ninfer.devices.tensor import Tensor
+from ninfer.modeling.binder import NamedTensor, Weights
+from ninfer.modeling.memory import SequenceMemory
+from ninfer.ops.batch import Batch
+from ninfer.ops.norm.op import Columns
+from ninfer.ops.verify.op import BASE_WIDTH
+from ninfer.weights.matrix import Matrix
+
+
+@attrs.frozen
+class ModelInfo:
+    name: str  # such as "qwen3.8-27b"
+    max_context: int
+    layers: int
+    max_width: int = BASE_WIDTH  # up to 64, if its ops serve such rounds; only then do rounds grow by themselves
+
+
+class Model(Protocol):
+    """Weights bound to a device, and a forward pass over ops."""
+
+    @property
+    def embedding(self) -> Matrix: ...
+
+    @property
+    def head(self) -> Matrix: ...
+
+    @property
+    def stored_head(self) -> NamedTensor:
+        """What the head was made from, for drafters that quantise their own."""
+
+    def forward(self, batch: Batch, taps: Mapping[int, Columns]) -> Tensor:
+        """The batch's hidden states after the final norm. Copies the residual stream after each layer in `taps`.
+
+        On a GPU this runs once for each shape of round, to be captured, so it may depend on nothing else.
+        """
+
+
+class Architecture(Protocol):
+    """A family of models. Its chat template is the one of the same name."""
+
+    @property
+    def name(self) -> str: ...
+
+    def claims(self, checkpoint: Checkpoint) -> int:
+        """How sure it is that the checkpoint is of this family; 0 declines. The surest architecture runs it."""
+
+    def describe(self, checkpoint: Checkpoint) -> ModelInfo: ...
+
+    def build(self, weights: Weights, memory: SequenceMemory) -> Model:
+        """Declares every weight and all per-sequence memory. Runs once for the plan, and again for the device."""

@@ -1,0 +1,182 @@
+"""Binds a checkpoint's tensors to device memory. Binding reads headers only; the reading is left for later."""
+
+import zlib
+from collections.abc import Callable, Collection, Mapping
+
+import attrs
+import numpy as np
+
+from ninfer.checkpoint import Checkpoint, StoredTensor
+from ninfer.devices.device import ON_HOST, Device
+from ninfer.devices.tensor import BF16, Tensor
+from ninfer.errors import CheckpointError
+from ninfer.modeling.activation_quant import Narrowing
+from ninfer.ops.norm.op import Norm
+from ninfer.weights.format import Placement, WeightFormat, WeightScheme
+from ninfer.weights.matrix import WEIGHTS, Matrix, Part, allocate_matrix
+from ninfer.weights.quantize import shared_peaks
+from ninfer.weights.tensors import RandomTensor, select_rows, stack_rows
+from ninfer.weights.upload import fill_part, fill_table, rehearse_fill
+
+
+@attrs.frozen
+class NamedTensor:
+    name: str
+    stored: StoredTensor
+
+    def select(self, rows: np.ndarray) -> "NamedTensor":
+        """The rows with these rising indices."""
+        return NamedTensor(self.name, select_rows(self.stored, rows))
+
+    def stacked(self) -> "NamedTensor":
+        """[experts, rows, columns] as [experts x rows, columns]."""
+        return NamedTensor(self.name, stack_rows(self.stored))
+
+
+@attrs.frozen
+class Load:
+    """Fills one piece of the weights."""
+
+    name: str
+    nbytes: int  # as bfloat16, for progress
+    run: Callable[[], None]
+    rehearse: Callable[[], None] = lambda: None
+
+
+@attrs.frozen(kw_only=True)
+class Weights:
+    """What a model or drafter declares its weights to."""
+
+    device: Device
+    checkpoint: Checkpoint
+    architecture: str
+    find_format: Callable[[str], WeightFormat]
+    scheme: WeightScheme | None  # None keeps each tensor as stored
+    random: bool
+    role_formats: Mapping[str, str] = attrs.field(factory=dict)  # these overrule the scheme, except in drafters
+    embedding_on_host: bool = False
+    narrowing: Narrowing | None = None  # never for drafters
+    in_drafter: bool = False
+    loads: list[Load] = attrs.field(factory=list)
+    matrices: dict[Matrix, float] = attrs.field(factory=dict)  # each with the share of it that one token reads
+    formats_used: set[str] = attrs.field(factory=set)
+
+    def for_drafter(self, checkpoint: Checkpoint | None = None) -> "Weights":
+        """For a drafter's weights, which are in the model's checkpoint or in one of their own."""
+        return attrs.evolve(self, checkpoint=checkpoint or self.checkpoint, in_drafter=True, role_formats={})
+
+    def has(self, name: str) -> bool:
+        return self.random or name in self.checkpoint.tensors
+
+    def tensor(self, name: str, *shape: int, typical: float = 0.0) -> NamedTensor:
+        """A tensor that must have this shape. Random weights scatter around `typical`."""
+        if self.random:
+            spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
+            return NamedTensor(name, RandomTensor(shape, zlib.crc32(name.encode()) >> 1, spread, typical))
+        stored = self.checkpoint.tensors.get(name)
+        if stored is None or stored.shape != shape:
+            found = "is missing" if stored is None else f"has the shape {list(stored.shape)}, not {list(shape)}"
+            raise CheckpointError(
+                f"{self.checkpoint.location}: the tensor {name} {found}; the weights do not match config.json, "
+                "so download the model again"
+            )
+        return NamedTensor(name, stored)
+
+    def matrix(
+        self,
+        parts: Mapping[str, NamedTensor],
+        *,
+        gated: bool = False,
+        as_stored: Collection[str] = (),
+        format: str | None = None,
+        share_read: float = 1.0,
+    ) -> Matrix:
+        """Stacks matrices that share an input, each in the format that the scheme gives its role.
+
+        `gated` makes it a matrix for `gated_linear`. Roles in `as_stored` are too sensitive to quantise, and
+        `format` overrules the scheme. `share_read` is how much of it one token needs, for the benchmark.
+        """
+        formats = {}
+        for role, tensor in parts.items():
+            name = format or tensor.stored.format
+            if self.scheme and not format and role not in as_stored:
+                placement = Placement.of(tensor.name, self.checkpoint.config, self.architecture, role, self.in_drafter)
+                name = self.scheme.format_for(placement)
+            name = self.role_formats.get(role, name)
+            self.formats_used.add(name)
+            formats[role] = self.find_format(name)
+        peaks = shared_peaks([(tensor.stored, formats[role]) for role, tensor in parts.items()])
+        bound = {
+            Part(role, tensor.stored, formats[role], peak): tensor.name
+            for (role, tensor), peak in zip(parts.items(), peaks, strict=True)
+        }
+        purpose = ON_HOST if self.embedding_on_host and "embedding" in parts else WEIGHTS
+        matrix = allocate_matrix(self.device, list(bound), gated, purpose)
+        if self.narrowing and not self.in_drafter:
+            matrix = self.narrowing.bind(self.device, matrix, list(bound), as_stored)
+        if self.matrices and share_read == 1 and "embedding" not in parts:  # models bind in the order of use
+            next(reversed(self.matrices)).following.append(matrix)
+        self.matrices[matrix] = share_read
+        self.loads.extend(self._matrix_load(name, matrix, part) for part, name in bound.items())
+        return matrix
+
+    def array(self, tensor: NamedTensor, transform: Callable[[np.ndarray], np.ndarray] = lambda x: x) -> Tensor:
+        """A small tensor as float32, after `transform`."""
+        shape = tensor.stored.shape
+        out = self.device.allocate(WEIGHTS, transform(np.zeros(shape, np.float32)).shape, np.float32)
+
+        def load() -> None:
+            values = transform(tensor.stored.read(0, shape[0]).astype(np.float32))
+            if not np.isfinite(values).all():
+                raise ValueError("it holds NaN or infinity")
+            self.device.upload(out, values)
+
+        self.loads.append(Load(tensor.name, out.nbytes // 2, load))
+        return out
+
+    def table(self, tensor: NamedTensor) -> Tensor:
+        """A large tensor [rows, columns] as plain bfloat16, for an op that picks rows from it."""
+        out = self.device.allocate(WEIGHTS, tensor.stored.shape, BF16)
+        self.loads.append(Load(tensor.name, out.nbytes, lambda: fill_table(self.device, out, tensor.stored)))
+        return out
+
+    def norm(self, name: str, features: int, epsilon: float, *, plus_one: bool = False) -> Norm:
+        """With `plus_one`, the stored weight is the gain less 1."""
+        stored = self.tensor(name, features, typical=0.0 if plus_one else 1.0)
+        return Norm(self.array(stored, lambda weight: weight + np.float32(plus_one)), epsilon)
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        out = self.device.allocate(WEIGHTS, values.shape, values.dtype)
+        self.loads.append(Load("a constant", 0, lambda: self.device.upload(out, values)))
+        return out
+
+    def load(self, progress: Callable[[int, int], None]) -> None:
+        done, total = 0, sum(load.nbytes for load in self.loads)
+        for load in self.loads:
+            try:
+                load.run()
+            except ValueError as error:
+                raise CheckpointError(
+                    f"the tensor {load.name} cannot be loaded: {error}; the file may be damaged, so download it again"
+                ) from None
+            done += load.nbytes
+            progress(done, total)
+        if self.narrowing:
+            self.narrowing.start(self.device)
+
+    def rehearse(self) -> None:
+        """Shows a dry device the kernels and workspace of `load`."""
+        for load in self.loads:
+            load.rehearse()
+        if self.narrowing:
+            self.narrowing.rehearse(self.device)
+
+    @property
+    def prefill_activations(self) -> str | None:
+        """In words, if they are narrower than 16 bits. Loading may change that."""
+        return self.narrowing.description if self.narrowing else None
+
+    def _matrix_load(self, name: str, matrix: Matrix, part: Part) -> Load:
+        rows, columns = part.source.shape
+        arguments = self.device, matrix, part
+        return Load(name, 2 * rows * columns, lambda: fill_part(*arguments), lambda: rehearse_fill(*arguments))

@@ -1,0 +1,1 @@
+"""Matmuls of activations and quantised weights, SwiGLU, and the embedding lookup."""

@@ -1,0 +1,279 @@
+// Products of activations and a matrix in one format, straight from its planes. The format's fragment comes first.
+//
+// A round is limited by memory: it reads each row once, in order, for all its live tokens. A prefill is limited by
+// arithmetic: it decodes a block of a tile once for many tokens, which lie in the lanes. In both, the order of a
+// token's sums follows from the number of columns alone.
+enum { TILE_ROWS = 16 };
+
+#ifdef INTEGER_CODES
+#include "integer_products.h"
+#else
+#include "float_products.h"
+#endif
+
+_Static_assert(sizeof(Operand) <= sizeof(FloatBlock) && sizeof(Panel) <= LANES * sizeof(FloatBlock),
+               "linear/cpu.py gives prepared activations the room of float32");
+
+// Up to 16 rows, which lie wherever the file or the loader put them. Twin of TILE in cpu_matrix.py.
+typedef struct {
+  u8* planes[MAX_PLANES];
+  int32_t pitches[MAX_PLANES];
+  int32_t first_row, rows;  // in the whole matrix
+} Tile;
+
+// Rows beyond the tile's last repeat that one.
+INLINE Row row_of(const Tile* tile, Count index) {
+  Row row;
+  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++)
+    row.planes[plane] = tile->planes[plane] + MIN(index, tile->rows - 1) * tile->pitches[plane];
+  return row;
+}
+
+INLINE Count blocks_in(Count columns) { return (columns + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS; }
+
+// A token's block of activations: where it lies or, if the row ends within it, in `padded`.
+INLINE const float* block_of(const float* row, Count columns, Count block, float padded[BLOCK_COLUMNS]) {
+  const Count left = columns - block * BLOCK_COLUMNS;
+  if (left >= BLOCK_COLUMNS) return row + block * BLOCK_COLUMNS;
+  for (int i = 0; i < BLOCK_COLUMNS; i++) padded[i] = i < left ? row[block * BLOCK_COLUMNS + i] : 0.f;
+  return padded;
+}
+
+typedef struct {
+  const float* x;  // [tokens, columns]
+  Count tokens, columns;
+  void* prepared;  // Operand [tokens, blocks], or Panel [blocks, panels]
+} Preparation;
+
+typedef struct {
+  const Tile* tiles;
+  const void* prepared;
+  Count tokens, columns;
+  float* out;  // [tokens, rows]
+  Count rows;
+  const Span* spans;
+  Count width;
+} Product;
+
+// Rounds
+
+// A core reads a fifth faster from four distant places than from one.
+enum { STREAMS = 4, TOKENS_AT_ONCE = 4, PREFETCH_BYTES = 512 };
+
+// A task is a token.
+KERNEL prepare_operands(const Preparation* a, Count first, Count end) {
+  const Count blocks = blocks_in(a->columns);
+  float padded[BLOCK_COLUMNS];
+  for (Count token = first; token < end; token++)
+    for (Count block = 0; block < blocks; block++)
+      ((Operand*)a->prepared)[token * blocks + block] =
+          make_operand(block_of(a->x + token * a->columns, a->columns, block, padded));
+}
+
+// `count` and `tokens` are constants wherever this is inlined.
+INLINE void multiply_rows(const Row rows[], int count, const Operand* const x[], int tokens, Count blocks,
+                          float out[][TOKENS_AT_ONCE]) {
+  Floats sums[STREAMS][TOKENS_AT_ONCE] = {0};
+  for (Count block = 0; block < blocks; block++)
+    UNROLL for (int row = 0; row < count; row++) {
+      prefetch(rows[row].planes[0] + block * PLANE_0_BYTES + PREFETCH_BYTES, PLANE_0_BYTES);
+      const Block weights = decode(rows[row], block);
+      UNROLL for (int token = 0; token < tokens; token++)
+        sums[row][token] = add_product(sums[row][token], &weights, x[token] + block);
+    }
+  UNROLL for (int row = 0; row < count; row++)
+    UNROLL for (int token = 0; token < tokens; token++) out[row][token] = sum_lanes(sums[row][token]);
+}
+
+// Multiplies the rows first..end, counted at 16 a tile, by each x[token]. Row r of the matrix goes to out[token][r].
+static void multiply_run(const Tile* tiles, Count first, Count end, Count blocks, const Operand* const x[],
+                         float* const out[], Count tokens) {
+  const Count steps = tokens ? (end - first + STREAMS - 1) / STREAMS : 0;
+  for (Count step = 0; step < steps; step++) {
+    Row rows[STREAMS];
+    Count places[STREAMS];
+    UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+      const Count index = MIN(first + stream * steps + step, end - 1);
+      const Tile* tile = tiles + index / TILE_ROWS;
+      rows[stream] = row_of(tile, index % TILE_ROWS);
+      places[stream] = tile->first_row + MIN(index % TILE_ROWS, tile->rows - 1);
+      // The other planes are narrow, so their next rows are asked for whole.
+      prefetch(rows[stream].planes[1] + 2 * tile->pitches[1], blocks * PLANE_1_BYTES);
+      prefetch(rows[stream].planes[2] + 2 * tile->pitches[2], blocks * PLANE_2_BYTES);
+    }
+    for (Count token = 0; token < tokens; token += TOKENS_AT_ONCE) {
+      float results[STREAMS][TOKENS_AT_ONCE];
+      const int count = MIN(TOKENS_AT_ONCE, tokens - token);
+      if (count == 1) multiply_rows(rows, STREAMS, x + token, 1, blocks, results);
+      else if (count == 2) multiply_rows(rows, STREAMS, x + token, 2, blocks, results);
+      else
+        for (int row = 0; row < STREAMS; row += 2) {  // there are 16 registers
+          if (count == 3) multiply_rows(rows + row, 2, x + token, 3, blocks, results + row);
+          else multiply_rows(rows + row, 2, x + token, 4, blocks, results + row);
+        }
+      UNROLL for (int stream = 0; stream < STREAMS; stream++)
+        for (int i = 0; i < count; i++) out[token + i][places[stream]] = results[stream][i];
+    }
+  }
+}
+
+// A task is a tile. Tokens that are not live cost nothing, and their results are left as they were.
+KERNEL multiply_round(const Product* a, Count first, Count end) {
+  const Count blocks = blocks_in(a->columns);
+  const Operand* x[a->tokens];
+  float* out[a->tokens];
+  Count live = 0;
+  for (Count token = 0; token < a->tokens; token++)
+    if (token % a->width < a->spans[token / a->width].count) {
+      x[live] = (const Operand*)a->prepared + token * blocks;
+      out[live++] = a->out + token * a->rows;
+    }
+  multiply_run(a->tiles, first * TILE_ROWS, end * TILE_ROWS, blocks, x, out, live);
+}
+
+typedef struct {
+  const Tile* tiles;  // of one part: all the experts' matrices, one below the other
+  const Operand* prepared;
+  Count pairs, columns;  // a pair is a token and one of its experts
+  float* out;            // [pairs, pitch]
+  Count pitch, expert_rows;
+  const int32_t* choices;  // [pairs]
+  Count pairs_per_operand, slices;
+} ExpertProduct;
+
+// A task is one of `slices` shares of an expert's rows.
+KERNEL multiply_experts(const ExpertProduct* a, Count first, Count end) {
+  const Count blocks = blocks_in(a->columns);
+  for (Count task = first; task < end; task++) {
+    const Count expert = task / a->slices, slice = task % a->slices, base = expert * a->expert_rows;
+    const Count from = a->expert_rows * slice / a->slices, to = a->expert_rows * (slice + 1) / a->slices;
+    const Operand* x[TOKENS_AT_ONCE];
+    float* out[TOKENS_AT_ONCE];
+    for (Count pair = 0; pair < a->pairs;) {
+      Count found = 0;
+      for (; pair < a->pairs && found < TOKENS_AT_ONCE; pair++)
+        if (a->choices[pair] == expert) {
+          x[found] = a->prepared + pair / a->pairs_per_operand * blocks;
+          out[found++] = a->out + pair * a->pitch - (a->tiles->first_row + base);
+        }
+      multiply_run(a->tiles, base + from, base + to, blocks, x, out, found);
+    }
+  }
+}
+
+// Prefill
+
+enum { PANELS_AT_ONCE = 32 };  // their sums take half of a first-level cache
+
+// A task is a panel. Lanes beyond the last token repeat that one.
+KERNEL prepare_panels(const Preparation* a, Count first, Count end) {
+  const Count blocks = blocks_in(a->columns), panels = (a->tokens + LANES - 1) / LANES;
+  float padded[BLOCK_COLUMNS];
+  for (Count panel = first; panel < end; panel++)
+    for (Count block = 0; block < blocks; block++)
+      for (int lane = 0; lane < LANES; lane++) {
+        const float* row = a->x + MIN(panel * LANES + lane, a->tokens - 1) * a->columns;
+        set_lane((Panel*)a->prepared + block * panels + panel, lane, block_of(row, a->columns, block, padded));
+      }
+}
+
+// A share of the rows that follow a tile in memory. All blocks' shares together make a tile.
+INLINE void prefetch_next_tile(const Tile* tile, Count block) {
+  const Count bytes[MAX_PLANES] = {PLANE_0_BYTES, PLANE_1_BYTES, PLANE_2_BYTES};
+  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++)
+    prefetch(tile->planes[plane] + TILE_ROWS * (tile->pitches[plane] + block * bytes[plane]), TILE_ROWS * bytes[plane]);
+}
+
+// Not inlined, so that the weights are broadcast from memory, which takes no arithmetic unit.
+__attribute__((noinline)) static void add_panels(Floats (*restrict sums)[TILE_ROWS], const Block* weights,
+                                                 const Panel* panels, Count count) {
+  for (Count panel = 0; panel < count; panel++) add_panel_products(sums[panel], weights, panels + panel);
+}
+
+// A task is a tile.
+KERNEL multiply_prefill(const Product* a, Count first, Count end) {
+  const Count blocks = blocks_in(a->columns), panels = (a->tokens + LANES - 1) / LANES;
+  for (const Tile* tile = a->tiles + first; tile < a->tiles + end; tile++)
+    for (Count panel = 0; panel < panels; panel += PANELS_AT_ONCE) {
+      const Count count = MIN(PANELS_AT_ONCE, panels - panel);
+      Floats sums[PANELS_AT_ONCE][TILE_ROWS];
+      memset(sums, 0, count * sizeof sums[0]);
+      Row rows[TILE_ROWS];
+      for (int row = 0; row < TILE_ROWS; row++) rows[row] = row_of(tile, row);
+      for (Count block = 0; block < blocks; block++) {
+        Block weights[TILE_ROWS];
+        for (int row = 0; row < TILE_ROWS; row++) weights[row] = decode(rows[row], block);
+        prefetch_next_tile(tile, block);
+        add_panels(sums, weights, (const Panel*)a->prepared + block * panels + panel, count);
+      }
+      for (Count token = 0; token < MIN(count * LANES, a->tokens - panel * LANES); token++) {
+        float* out = a->out + (panel * LANES + token) * a->rows + tile->first_row;
+        for (int row = 0; row < tile->rows; row++) out[row] = sums[token / LANES][row][token % LANES];
+      }
+    }
+}
+
+// Whole rows
+
+typedef struct {
+  const Tile* tiles;  // of a matrix of one part
+  const int32_t* indices;
+  Count columns;
+  float* out;  // [indices, columns]
+} Gathering;
+
+// A task is an index.
+KERNEL gather_rows(const Gathering* a, Count first, Count end) {
+  for (Count task = first; task < end; task++) {
+    const Row row = row_of(a->tiles + a->indices[task] / TILE_ROWS, a->indices[task] % TILE_ROWS);
+    for (Count at = 0; at < a->columns; at += BLOCK_COLUMNS) {
+      const Block block = decode(row, at / BLOCK_COLUMNS);
+      float values[BLOCK_COLUMNS];
+      block_values(values, &block);
+      memcpy(a->out + task * a->columns + at, values, MIN(BLOCK_COLUMNS, a->columns - at) * sizeof(float));
+    }
+  }
+}
+
+#ifdef ENCODES
+typedef struct {
+  const Tile* tiles;
+  const u8* weights;  // [rows, columns]
+  Count columns, is_bfloat16;  // otherwise float32
+} Encoding;
+
+// A task is a row.
+KERNEL encode_rows(const Encoding* a, Count first, Count end) {
+  const Count size = a->is_bfloat16 ? 2 : 4;
+  for (Count row = first; row < end; row++)
+    for (Count at = 0; at < a->columns; at += BLOCK_COLUMNS) {
+      const u8* stored = a->weights + (row * a->columns + at) * size;
+      u8 padded[BLOCK_COLUMNS * sizeof(float)];
+      if (a->columns - at < BLOCK_COLUMNS)
+        stored = memcpy(memset(padded, 0, sizeof padded), stored, (a->columns - at) * size);
+      float weights[BLOCK_COLUMNS];
+      for (int i = 0; i < BLOCK_COLUMNS; i += LANES)
+        store_floats(weights + i,
+                     a->is_bfloat16 ? (Floats)(widen_shorts(stored + 2 * i) << 16) : load_floats(stored + 4 * i));
+      encode(row_of(a->tiles + row / TILE_ROWS, row % TILE_ROWS), at / BLOCK_COLUMNS, weights);
+    }
+}
+#endif
+
+typedef struct {
+  const Tile* tiles;
+  Count columns;
+  int32_t* refused;
+} Inspection;
+
+// A task is a tile. Sets `refused` if it holds NaN or infinity.
+KERNEL inspect_tiles(const Inspection* a, Count first, Count end) {
+  Words zeros = {0};
+  for (const Tile* tile = a->tiles + first; tile < a->tiles + end; tile++)
+    for (int row = 0; row < tile->rows; row++)
+      for (Count block = 0; block < blocks_in(a->columns); block++) {
+        const Block weights = decode(row_of(tile, row), block);
+        zeros |= (Words)times_zero(&weights);
+      }
+  if (sum_lanes((Floats)zeros) != 0.f) __atomic_store_n(a->refused, 1, __ATOMIC_RELAXED);
+}

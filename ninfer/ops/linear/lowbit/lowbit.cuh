@@ -1,0 +1,60 @@
+// Rounding to the 8 or 4 bits of a narrow matmul. Twin of NarrowFormat in activation_formats.py.
+// Constants: INTEGER, GROUPED and LIMIT are the format's, and COLUMNS is the length of the sum.
+
+constexpr int PADDED_COLUMNS = ceil_div(COLUMNS, RECORD_COLUMNS) * RECORD_COLUMNS;
+constexpr int CODE_BITS = GROUPED ? 4 : 8;
+constexpr int ROW_BYTES = PADDED_COLUMNS * CODE_BITS / 8;
+constexpr float TINY = 1e-30f;
+constexpr float ROTATION_GAIN = 0.125f;  // makes six steps of sums and differences orthogonal
+
+// One step of the rotation, between this lane's values DISTANCE apart.
+template <int DISTANCE, int N>
+DEV void mix_values(float (&values)[N]) {
+  UNROLL for (int i = 0; i < N; i++) {
+    if (i & DISTANCE) continue;
+    const float low = values[i], high = values[i + DISTANCE];
+    values[i] = low + high;
+    values[i + DISTANCE] = low - high;
+  }
+}
+
+// One step between lanes DISTANCE apart.
+template <int DISTANCE, int N>
+DEV void mix_lanes(float (&values)[N]) {
+  const float sign = lane_index() & DISTANCE ? -1.f : 1.f;
+  UNROLL for (int i = 0; i < N; i++) values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], DISTANCE));
+}
+
+// Two E4M3 codes, the first in the low byte. Saturating.
+DEV u16 pack_e4m3_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  return convert_to_e4m3_pair(first, second);
+#else
+  return E4M3::encode(first) | E4M3::encode(second) << 8;
+#endif
+}
+
+// Two codes in the lowest 2 CODE_BITS bits. The bits above them mean nothing.
+DEV u32 encode_pair(float first, float second) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  if constexpr (INTEGER) return __byte_perm(__float_as_uint(first + ROUNDER), __float_as_uint(second + ROUNDER), 0x40);
+  else if constexpr (GROUPED) return E2M1::encode(first) | E2M1::encode(second) << 4;
+  else return pack_e4m3_pair(first, second);
+}
+
+// Divides a group of 16 columns, of which each of LANES lanes has N, by its scale. Returns the scale's code.
+template <int LANES, int N>
+DEV u8 scale_group(float* values) {
+  float peak = 0.f;
+  UNROLL for (int i = 0; i < N; i++) peak = fmaxf(peak, fabsf(values[i]));
+  const u32 code = E4M3::encode(warp_max<LANES>(peak) / 6.f);
+  const float reciprocal = code ? 1.f / E4M3::decode(code) : 0.f;
+  UNROLL for (int i = 0; i < N; i++) values[i] *= reciprocal;
+  return code;
+}
+
+// Where cuBLASLt looks for a group's scale: in tiles of 128 rows by 4 groups, each [row % 32][row / 32][group].
+DEV int place_of_group(int row, int group) {
+  const int tile = row / 128 * (PADDED_COLUMNS / 64) + group / 4;
+  return tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + group % 4;
+}

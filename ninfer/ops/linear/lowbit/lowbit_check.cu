@@ -1,0 +1,21 @@
+// What the host needs to compare a narrow matmul with its definition. Constants: see lowbit/check.py.
+#include "../unpack.cuh"
+
+// One block for each of the tiles listed. Writes [tiles x 16][COLUMNS].
+KERNEL(256) sample_weights(const u8* matrix, const int* tiles, float* out) {
+  await_previous();
+  for (int slice = warp_index(); slice * SLICE_COLUMNS < COLUMNS; slice += 8)
+    decode_weights(matrix, tiles[blockIdx.x], slice, [&](int i, float first, float second) {
+      const int row = blockIdx.x * TILE_ROWS + row_of_pair(i), column = slice * SLICE_COLUMNS + column_of_pair(i);
+      const float pair[2] = {first, second};
+      if (column < COLUMNS) store(out + static_cast<u64>(row) * COLUMNS + column, pair);
+    });
+}
+
+// Grid (tiles, tokens). Writes [tokens][tiles x 16], as the next op would read them.
+KERNEL(32) sample_products(Input input, const int* tiles, float* out) {
+  await_previous();
+  if (threadIdx.x >= TILE_ROWS) return;
+  const float product = input.at(blockIdx.y, tiles[blockIdx.x] * TILE_ROWS + threadIdx.x);
+  out[(blockIdx.y * gridDim.x + blockIdx.x) * TILE_ROWS + threadIdx.x] = product;
+}

@@ -1,0 +1,99 @@
+// Packed weights to the codes of a narrow matmul. Constants: see _weight_program in lowbit/op.py.
+#include "lowbit.cuh"
+#include "../unpack.cuh"
+
+// This lane's part of a slice, rotated if the format is. values[r][2j + h] is of row g + 8r and column 8j + 2c + h.
+DEV void read_slice(float (&values)[2][16], const u8* matrix, int tile, int slice) {
+  decode_weights(matrix, tile, slice, [&](int i, float first, float second) {
+    values[i % 2][i / 2 * 2] = first;
+    values[i % 2][i / 2 * 2 + 1] = second;
+  });
+  if constexpr (INTEGER)
+    UNROLL for (int r = 0; r < 2; r++) {
+      mix_values<1>(values[r]), mix_lanes<1>(values[r]), mix_lanes<2>(values[r]);
+      mix_values<2>(values[r]), mix_values<4>(values[r]), mix_values<8>(values[r]);
+      UNROLL for (int i = 0; i < 16; i++) values[r][i] *= ROTATION_GAIN;
+    }
+}
+
+// Run once, after loading. One block for each narrow tile.
+KERNEL(256) choose_row_scales(const u8* matrix, float* row_scales) {
+  __shared__ float of_warp[8][TILE_ROWS];
+  await_previous();
+  const int tile = blockIdx.x;
+  float peaks[2] = {}, values[2][16] = {};
+  for (int slice = warp_index(); slice < 2 * RECORDS; slice += 8) {
+    read_slice(values, matrix, tile, slice);
+    UNROLL for (int r = 0; r < 2; r++)
+      UNROLL for (int i = 0; i < 16; i++) peaks[r] = fmaxf(peaks[r], fabsf(values[r][i]));
+  }
+  UNROLL for (int r = 0; r < 2; r++) of_warp[warp_index()][row_of_pair(r)] = warp_max<4>(peaks[r]);
+  __syncthreads();
+  if (threadIdx.x >= TILE_ROWS) return;
+  float peak = 0.f, base = 1.f;
+  UNROLL for (int warp = 0; warp < 8; warp++) peak = fmaxf(peak, of_warp[warp][threadIdx.x]);
+  Segments::each([&](auto segment) {
+    using Weights = decltype(segment);
+    if (const int local = tile - Weights::FIRST_TILE; local >= 0 && local < Weights::TILES)
+      base = fmaxf(fabsf(Weights::row_scale(matrix, local * TILE_ROWS + threadIdx.x)), TINY);
+  });
+  const u32 needed = __float_as_uint(fmaxf(peak / base / LIMIT * (1.f - 0x1p-10f), TINY));
+  const float power_of_two = __uint_as_float((needed + 0x7fffffu) & 0x7f800000u);
+  row_scales[tile * TILE_ROWS + threadIdx.x] = fmaxf(INTEGER ? peak / LIMIT : base * power_of_two, TINY);
+}
+
+// One warp for each record: grid (RECORDS / WARPS, tiles). Writes `codes` [NARROW_ROWS][ROW_BYTES], and the other rows
+// to `wide` [][COLUMNS]. It also puts the scales in front of `products`, where ScaledProjection looks for them.
+KERNEL(32 * WARPS) narrow_weights(const u8* matrix, const float* row_scales, const float* token_scales, int tokens,
+                                  u8* codes, u8* group_scales, bf16* wide, float* products) {
+  constexpr int CHUNKS = RECORD_COLUMNS * CODE_BITS / 128;  // of 16 bytes, in a row of a record
+  // Lanes hold 2 bytes here and there. Going through shared memory lets them store whole lines.
+  __shared__ uint4 staged[WARPS][TILE_ROWS][CHUNKS + 1];
+  await_previous();
+  const int record = blockIdx.x * WARPS + warp_index(), tile = blockIdx.y, first_row = tile * TILE_ROWS;
+  if (blockIdx.x == 0) {
+    if (threadIdx.x < TILE_ROWS && first_row < NARROW_ROWS)
+      products[first_row + static_cast<int>(threadIdx.x) - NARROW_ROWS] = row_scales[first_row + threadIdx.x];
+    for (int token = tile * blockDim.x + threadIdx.x; token < tokens; token += gridDim.y * blockDim.x)
+      products[-NARROW_ROWS - 1 - token] = token_scales[token];
+  }
+  if (record >= RECORDS) return;
+  if (NARROW_ROWS < ROWS && first_row >= NARROW_ROWS) {
+    for (int slice = 2 * record; slice < 2 * record + 2; slice++)
+      decode_weights(matrix, tile, slice, [&](int i, float first, float second) {
+        const int row = first_row - NARROW_ROWS + row_of_pair(i), column = slice * SLICE_COLUMNS + column_of_pair(i);
+        const float pair[2] = {first, second};
+        if (column < COLUMNS) store(wide + static_cast<u64>(row) * COLUMNS + column, pair);
+      });
+    return;
+  }
+
+  const float scales[2] = {row_scales[first_row + row_of_pair(0)], row_scales[first_row + row_of_pair(1)]};
+  UNROLL for (int half = 0; half < 2; half++) {
+    float values[2][16] = {};
+    read_slice(values, matrix, tile, 2 * record + half);
+    UNROLL for (int r = 0; r < 2; r++) {
+      const float reciprocal = 1.f / scales[r];
+      UNROLL for (int i = 0; i < 16; i++) values[r][i] *= reciprocal;
+      if constexpr (GROUPED) {
+        u32 four = 0;
+        UNROLL for (int group = 0; group < 4; group++) four |= u32{scale_group<4, 4>(values[r] + 4 * group)} << 8 * group;
+        u8* to = group_scales + place_of_group(first_row + row_of_pair(r), 8 * record + 4 * half);
+        if (lane_index() % 4 == 0) *reinterpret_cast<u32*>(to) = four;
+      }
+      void* row = staged[warp_index()][row_of_pair(r)];
+      UNROLL for (int j = 0; j < 8; j++) {
+        const int place = (half * SLICE_COLUMNS + column_of_pair(2 * j)) / 2;
+        const u32 pair = encode_pair(values[r][2 * j], values[r][2 * j + 1]);
+        if constexpr (GROUPED) static_cast<u8*>(row)[place] = pair;
+        else static_cast<u16*>(row)[place] = pair;
+      }
+    }
+  }
+  __syncwarp();
+  UNROLL for (int done = 0; done < TILE_ROWS; done += 32 / CHUNKS) {
+    const int row = done + lane_index() / CHUNKS, chunk = lane_index() % CHUNKS;
+    u8* to = codes + static_cast<u64>(first_row + row) * ROW_BYTES + 16 * (record * CHUNKS + chunk);
+    *reinterpret_cast<uint4*>(to) = staged[warp_index()][row][chunk];
+  }
+}

@@ -1,0 +1,26 @@
+// The matmul of wide rounds and short chunks. Constants: see _specialise in linear/op.py.
+#include "wide_matmul.cuh"
+
+// Grid (tokens / TOKENS, blocks of all shares, SPLITS): blocks with the same weights run together and share them in L2.
+// x is [tokens][COLUMNS], and has `squares` if its norm is deferred. `out` has a row for each token and split.
+KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
+                                           Output* out) {
+  __shared__ float token_scales[TOKENS];
+  release_next();
+  const int first_token = blockIdx.x * TOKENS, my_tokens = min(TOKENS, tokens - first_token);
+  Shares::each([&](auto share) {
+    using Share = decltype(share);
+    const int index = static_cast<int>(blockIdx.y) - Share::FIRST_BLOCK;
+    if (index < 0 || index >= Share::BLOCKS) return;
+    // A segment's last block overlaps the one before rather than run past the end. Both write the same values.
+    const int first_tile = min(Share::FIRST_TILE + index * Share::BLOCK_TILES, Share::Weights::TILES - Share::BLOCK_TILES);
+    Block<Share> block(matrix, x, [&](int token) { return first_token + token; }, my_tokens, first_tile, blockIdx.z);
+    block.multiply([&] {
+      if (threadIdx.x >= my_tokens) return;
+      const float* mine = squares + (first_token + threadIdx.x) * SQUARE_PARTS;
+      token_scales[threadIdx.x] = inverse_rms(reinterpret_cast<const Packed<float, 4>*>(mine), epsilon);
+    });
+    auto output_row = [&](int token) { return (first_token + token) * SPLITS + blockIdx.z; };
+    block.write(out, output_row, Share::Weights::FIRST_TILE + first_tile, matrix, first_tile, token_scales);
+  });
+}

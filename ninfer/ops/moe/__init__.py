@@ -1,0 +1,1 @@
+"""The experts of a mixture-of-experts (MoE) layer, as grouped matmuls."""

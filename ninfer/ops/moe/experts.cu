@@ -1,0 +1,84 @@
+// The grouped matmul of an MoE layer for a few tokens: each block multiplies one group's tokens by some rows of that
+// group's expert, which has ROWS. The first blocks serve the shared expert, if there is one, so that it needs no launch
+// of its own. Constants: see _specialise in moe/op.py.
+#include "grouping.cuh"
+#include "../linear/matmul.cuh"
+
+// The pairs of token and expert that a block serves. Down finds them before its wait, so it must not read them from this
+// multiprocessor's cache of an earlier layer's.
+struct Pairs {
+  Group group;
+  const int* order;
+  u64 members;  // unless GROUPED: a bit for each pair
+
+  DEV Pairs(int index, int pairs, const volatile Group* groups, const int* order, const volatile int* choices) : order(order) {
+    if constexpr (GROUPED) {
+      group = {groups[index].expert, groups[index].first, groups[index].count};
+    } else {  // up to 64 pairs need no sort: the block of an expert's first pair serves them all
+      const int lane = lane_index(), expert = choices[index];
+      const int low = lane < pairs ? choices[lane] : -1, high = lane + 32 < pairs ? choices[lane + 32] : -1;
+      members = __ballot_sync(ALL_LANES, low == expert) | u64{__ballot_sync(ALL_LANES, high == expert)} << 32;
+      group = {expert, index, expert >= 0 && __ffsll(members) - 1 == index ? __popcll(members) : 0};
+    }
+  }
+
+  // The row that the block's token has between the two matmuls.
+  DEV int place(int token) const {
+    token = min(token, group.count - 1);
+    if constexpr (GROUPED) return group.first + token;
+    u64 rest = members;
+    UNROLL for (int i = 1; i < TOKENS; i++) rest &= i <= token ? rest - 1 : rest;
+    return __ffsll(rest) - 1;
+  }
+
+  DEV int pair(int token) const { return GROUPED ? order[place(token)] : place(token); }
+};
+
+// Rows `tile` x 16 on of an expert whose tiles start at `first_tile`. The other arguments are as in matmul.cuh.
+template <typename Share, int EARLY, typename InputRow, typename OutputRow, typename Weight>
+DEV void multiply_expert(const u8* matrix, int first_tile, int tile, const bf16* x, const float* squares, float epsilon,
+                         int tokens, InputRow input_row, void* out, OutputRow output_row, Weight weight_of) {
+  Block<Share> block(matrix, x, input_row, tokens, first_tile + tile, 0);
+  SumScales& scales = SumScales::of_block();
+  float token_scale = 0.f;
+  block.template multiply<EARLY>([&] {
+    if (GATED_WIDTH) scales.fetch_squares(squares, input_row, tokens);
+    else token_scale = weight_of(min(threadIdx.x, tokens - 1));
+  });
+  if (GATED_WIDTH && threadIdx.x < tokens) token_scale = scales.norm_scale(threadIdx.x, epsilon);
+  block.write(out, output_row, tile, token_scale);
+}
+
+// The grid has Shared::BLOCKS for each TOKENS tokens, and then Routed::BLOCKS for each group. Gate and up read a row for
+// each token, and write one for each pair and then one for each token. Down reads those, and writes each, times its
+// weight, among the `out_rows` of its token.
+KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_matrix, const bf16* x, const float* squares,
+                                             float epsilon, int tokens, const Group* groups, const int* order,
+                                             const int* choices, const float* weights, const float* shared_weights, void* out,
+                                             int out_rows) {
+  const int index = blockIdx.x - Shared::BLOCKS * ceil_div(tokens, TOKENS);
+  if constexpr (Shared::BLOCKS > 0) {
+    if (index < 0) {
+      release_next();
+      const int first = blockIdx.x / Shared::BLOCKS * TOKENS, tile = blockIdx.x % Shared::BLOCKS * Shared::BLOCK_TILES;
+      auto place = [&](int token) { return tokens * PER_TOKEN + first + token; };
+      auto input_row = [&](int token) { return GATED_WIDTH ? first + token : place(token); };
+      auto output_row = [&](int token) { return GATED_WIDTH ? place(token) : (first + token) * out_rows + PER_TOKEN; };
+      return multiply_expert<Shared, EARLY_STAGES>(shared_matrix, 0, tile, x, squares, epsilon, min(TOKENS, tokens - first), input_row,
+                                                   out, output_row, [&](int token) { return shared_weights[first + token]; });
+    }
+  }
+  // Each kernel lets the next one start only once the routing is there. So down can read it, and fetch its weights,
+  // while gate and up still run.
+  if (GATED_WIDTH) await_previous();
+  release_next();
+  const Pairs mine(index / Routed::BLOCKS, tokens * PER_TOKEN, groups, order, choices);
+  if (mine.group.count == 0) return await_previous();
+  auto input_row = [&](int token) { return GATED_WIDTH ? mine.pair(token) / PER_TOKEN : mine.place(token); };
+  auto output_row = [&](int token) {
+    return GATED_WIDTH ? mine.place(token) : mine.pair(token) / PER_TOKEN * out_rows + mine.pair(token) % PER_TOKEN;
+  };
+  multiply_expert<Routed, GATED_WIDTH ? 0 : EARLY_STAGES>(
+      matrix, mine.group.expert * (ROWS / TILE_ROWS), index % Routed::BLOCKS * Routed::BLOCK_TILES, x, squares, epsilon,
+      mine.group.count, input_row, out, output_row, [&](int token) { return weights[mine.pair(token)]; });
+}

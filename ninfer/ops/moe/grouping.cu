@@ -1,0 +1,55 @@
+// Sorts pairs of token and expert by expert, and cuts them into groups. See expert_mlps in moe/op.py.
+#include "grouping.cuh"
+
+// The sum of `value` over the threads before this one.
+DEV int sum_before(int value) {
+  __shared__ int of_warp[32];
+  int sum = value;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_sync(ALL_LANES, sum, lane_index() - distance);
+    if (lane_index() >= distance) sum += before;
+  }
+  __syncthreads();
+  if (lane_index() == 31) of_warp[warp_index()] = sum;
+  __syncthreads();
+  return sum - value + warp_sum(lane_index() < warp_index() ? of_warp[lane_index()] : 0);
+}
+
+// Calls visit(pair, expert) for each pair that has one. Loads go ahead of the visits, so that memory is seldom waited for.
+template <typename Visit>
+DEV void each_pair(const int* choices, int pairs, Visit visit) {
+  constexpr int IN_FLIGHT = 8;
+  UNROLL_BY(1) for (int first = threadIdx.x; first < pairs; first += IN_FLIGHT * blockDim.x) {
+    int experts[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) experts[i] = first + i * blockDim.x < pairs ? choices[first + i * blockDim.x] : -1;
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      if (experts[i] >= 0) visit(first + i * blockDim.x, experts[i]);
+  }
+}
+
+// A counting sort, with a thread for each expert. Every block counts all pairs, and places those of its own experts, since
+// scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come in no fixed order,
+// which changes no pair's result. Groups that are not needed get a count of 0.
+KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_size, int most_groups, Group* groups,
+                         int* order) {
+  __shared__ int places[1024];
+  release_next();
+  places[threadIdx.x] = 0;
+  await_previous();
+  if (blockIdx.x == 0)
+    for (int group = threadIdx.x; group < most_groups; group += blockDim.x) groups[group].count = 0;
+  __syncthreads();
+  each_pair(choices, pairs, [&](int, int expert) { atomicAdd(&places[expert], 1); });
+  __syncthreads();
+
+  const int expert = threadIdx.x, count = expert < experts ? places[expert] : 0;
+  const int first = sum_before(count);
+  Group* mine = groups + sum_before(ceil_div(count, group_size));
+  if (blockIdx.x == 0)
+    for (int done = 0; done < count; done += group_size) *mine++ = {expert, first + done, min(group_size, count - done)};
+  places[expert] = first;
+  __syncthreads();
+  each_pair(choices, pairs, [&](int pair, int expert) {
+    if ((expert & gridDim.x - 1) == blockIdx.x) order[atomicAdd(&places[expert], 1)] = pair;
+  });
+}

@@ -1,0 +1,1 @@
+"""The residual stream, fused with the RMSNorm that reads it."""

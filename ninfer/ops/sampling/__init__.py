@@ -1,0 +1,1 @@
+"""Logit processing, sampling and log-probabilities."""

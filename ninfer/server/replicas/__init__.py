@@ -1,0 +1,1 @@
+"""Data parallelism: one engine for each GPU, behind one address, on Ray Serve."""

@@ -1,0 +1,1 @@
+"""How weights are stored, quantised, and loaded into a device's memory."""

@@ -1,0 +1,108 @@
+"""The definition of --prefill-activations: how both operands of a long prefill's matmul are rounded to 8 or 4 bits.
+
+Each token, and each row of weights, has a scale of its own. So no token depends on the others in its chunk.
+"""
+
+import attrs
+import ml_dtypes
+import numpy as np
+
+from ninfer.devices.tensor import BF16, Tensor
+from ninfer.weights.format import RECORD_COLUMNS
+
+E4M3, E2M1 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float4_e2m1fn)
+GROUP_COLUMNS = 16
+_ROTATED_COLUMNS = 64
+_TINY = np.float32(1e-30)
+_FORGIVEN = np.float32(1 - 2**-10)  # a peak that only rounding has put above the limit does not double the scale
+
+
+@attrs.frozen
+class NarrowFormat:
+    """Twin of lowbit.cuh."""
+
+    name: str
+    codes: np.dtype  # uint8 is two E2M1 codes, with an E4M3 scale for each 16 columns
+    limit: float  # the largest magnitude that it holds
+    capabilities: range
+    cards: str  # those capabilities, in words
+
+    @property
+    def integer(self) -> bool:
+        return self.codes == np.int8
+
+    @property
+    def grouped(self) -> bool:
+        return self.codes == np.uint8
+
+    def product(self, x: np.ndarray, weights: np.ndarray, row_scales: np.ndarray) -> np.ndarray:
+        """float32 [tokens, rows]."""
+        x = self._prepared(x.astype(BF16)).astype(BF16).astype(np.float32)
+        token_scales = np.maximum(np.abs(x).max(axis=1), _TINY) / np.float32(self.limit)
+        sums = self._rounded(x, token_scales) @ self._rounded(self._prepared(weights), row_scales).T
+        return sums * (token_scales[:, None] * row_scales)
+
+    def row_scales(self, weights: np.ndarray, stored_scales: np.ndarray) -> np.ndarray:
+        """`stored_scales` are the row scales of the weights' own format, or ones.
+
+        Floats take those times a power of two, so that weights which are stored as such floats keep their values.
+        """
+        peaks, limit = np.abs(self._prepared(weights)).max(axis=1), np.float32(self.limit)
+        if self.integer:
+            return np.maximum(peaks / limit, _TINY)
+        bases = np.maximum(np.abs(stored_scales).astype(np.float32), _TINY)
+        fraction, exponent = np.frexp(np.maximum(peaks / bases / limit * _FORGIVEN, _TINY))
+        return np.maximum(np.ldexp(bases, exponent - (fraction == 0.5)), _TINY)
+
+    def _prepared(self, values: np.ndarray) -> np.ndarray:
+        padded = np.pad(values.astype(np.float32), ((0, 0), (0, -values.shape[1] % RECORD_COLUMNS)))
+        return _rotated(padded) if self.integer else padded
+
+    def _rounded(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """In units of the scales."""
+        values = values * (1 / scales)[:, None]
+        if self.integer:
+            return np.rint(values)
+        if not self.grouped:
+            return _nearest(values, E4M3)
+        groups = values.reshape(len(values), -1, GROUP_COLUMNS)
+        steps = _nearest(np.abs(groups).max(axis=2, keepdims=True) / np.float32(6), E4M3)
+        codes = _nearest(groups * np.divide(1, steps, out=np.zeros_like(steps), where=steps > 0), E2M1)
+        return (codes * steps).reshape(values.shape)
+
+
+FP8 = NarrowFormat("fp8", E4M3, 448.0, range(89, 1000), "an RTX 40 series, an H100 or newer")
+INT8 = NarrowFormat("int8", np.dtype(np.int8), 127.0, range(80, 1000), "an RTX 30 series, an A100 or newer")
+NVFP4 = NarrowFormat("nvfp4", np.dtype(np.uint8), 6 * 448.0, range(120, 121), "an RTX 50 series (sm_120)")
+NARROW_FORMATS = {each.name: each for each in (FP8, INT8, NVFP4)}
+
+
+@attrs.define(eq=False)
+class NarrowRows:
+    """The first rows of a matrix, which a long prefill multiplies in a narrow format. Any others keep 16 bits."""
+
+    format: NarrowFormat
+    scales: Tensor  # float32, one for each of those rows
+    in_use: bool = True  # until the check at start-up fails
+
+    @property
+    def count(self) -> int:
+        return self.scales.shape[0]
+
+
+def _nearest(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    largest = 448 if dtype == E4M3 else 6
+    return values.clip(-largest, largest).astype(dtype).astype(np.float32)
+
+
+def _rotated(values: np.ndarray) -> np.ndarray:
+    """Each 64 columns times an orthogonal Hadamard matrix.
+
+    Done to both operands it changes no product, and it spreads the few huge features of a token, which would
+    otherwise leave the rest only a few of an integer's steps.
+    """
+    rows, distance = len(values), 1
+    while distance < _ROTATED_COLUMNS:
+        low, high = values.reshape(-1, 2, distance).swapaxes(0, 1)
+        values, distance = np.stack([low + high, low - high], axis=1), 2 * distance
+    return values.reshape(rows, -1) * np.float32(_ROTATED_COLUMNS**-0.5)

@@ -1,0 +1,194 @@
+"""Tensors beyond the plain stored ones: quantised, put together from rows of others, or made up from a seed."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from ninfer.checkpoint import StoredTensor
+from ninfer.devices.device import Device
+from ninfer.devices.program import program
+from ninfer.devices.tensor import BF16, Tensor
+from ninfer.noise import mix
+from ninfer.weights.format import RECORD_COLUMNS, ROW_SCALES, Planes, WeightFormat
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_BYTE_SUM_MEAN, _BYTE_SUM_SPREAD = 510, 147.8  # of the sum of four random bytes
+
+
+@attrs.frozen
+class RandomTensor:
+    """Bell-shaped bfloat16 values that are the same on every device, and cost no reading."""
+
+    shape: tuple[int, ...]
+    seed: int  # below 2^31
+    spread: float
+    mean: float = 0.0
+    format: str = "bf16"
+
+    @property
+    def peak(self) -> float:
+        """No value is larger, but for rounding."""
+        return abs(self.mean) + self.spread * _BYTE_SUM_MEAN / _BYTE_SUM_SPREAD
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        row = math.prod(self.shape[1:])
+        bits = mix(mix(self.seed, 0), np.arange(start * row, stop * row, dtype=np.uint64))
+        sums = bits.view(np.uint8).reshape(-1, 8)[:, :4].sum(axis=1, dtype=np.int32)
+        values = (sums - _BYTE_SUM_MEAN).astype(np.float32) * np.float32(self.spread / _BYTE_SUM_SPREAD)
+        return (values + np.float32(self.mean)).astype(BF16).reshape(stop - start, *self.shape[1:])
+
+    def generate(self, device: Device, out: Tensor, start: int) -> None:
+        """Fills bfloat16 [rows, columns] on a GPU with what `read` gives from row `start` on."""
+        rows, columns = out.shape
+        arguments = out, start, columns, self.seed, self.spread / _BYTE_SUM_SPREAD, self.mean
+        device.launch(program(_SOURCE), "generate_rows", (rows,), 256, *arguments)
+
+
+@attrs.frozen(eq=False)
+class PackedTensor:
+    """A quantised matrix. It reaches a GPU as it is, unless a scheme asks for another format."""
+
+    shape: tuple[int, ...]
+    weight_format: WeightFormat
+    _fetch: Callable[[int, int], Planes]  # rows start..stop, which may end before a multiple of 128 columns
+    calibrated: bool = False  # its makers meant it to meet activations in floats of 8 bits or fewer
+
+    @property
+    def format(self) -> str:
+        return self.weight_format.name
+
+    def planes(self, start: int, stop: int) -> Planes:
+        """Rows start..stop, padded with zeros to a multiple of 128 columns. May be read-only views."""
+        planes, records = dict(self._fetch(start, stop)), -(-self.shape[1] // RECORD_COLUMNS)
+        for name, nbytes in self.weight_format.plane_bytes.items():
+            if missing := records * nbytes - planes[name].shape[1]:
+                planes[name] = np.pad(planes[name], ((0, 0), (0, missing)))
+        return planes
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        planes = self.planes(start, stop)
+        with np.errstate(invalid="ignore", over="ignore"):  # whoever uses the values refuses those
+            values = self.weight_format.dequantize(planes)[:, : self.shape[1]]
+            if self.weight_format.has_row_scales:
+                return (values * planes[ROW_SCALES][:, None]).astype(np.float32)
+        return values
+
+
+Run = tuple[StoredTensor, range]  # consecutive rows of a tensor
+
+
+class _JoinedRows:
+    """Runs of rows, one after another. No run is itself of joined rows, so reading is one step from the files."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self._runs = runs
+        self.starts = [0, *itertools.accumulate(len(rows) for _, rows in runs)]
+        self.shape = (self.starts[-1], *runs[0][0].shape[1:])
+        formats = {tensor.format for tensor, _ in runs}
+        self.format = formats.pop() if len(formats) == 1 else "bf16"
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        for index in range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)):
+            (tensor, rows), first = self._runs[index], self.starts[index]
+            yield tensor, rows[max(0, start - first) : stop - first]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        pieces = [tensor.read(rows.start, rows.stop) for tensor, rows in self.runs(start, stop)]
+        if len({piece.dtype for piece in pieces}) > 1:
+            pieces = [piece.astype(np.float32) for piece in pieces]
+        return _concatenate(pieces)
+
+    def packed(self) -> PackedTensor | None:
+        first = self._runs[0][0]
+        if not isinstance(first, PackedTensor) or first.format != self.format:
+            return None
+
+        def fetch(start: int, stop: int) -> Planes:
+            runs = self.runs(start, stop)
+            pieces = [each.planes(rows.start, rows.stop) for each, rows in runs if isinstance(each, PackedTensor)]
+            return {name: _concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+        calibrated = all(isinstance(each, PackedTensor) and each.calibrated for each, _ in self._runs)
+        return PackedTensor(self.shape, first.weight_format, fetch, calibrated)
+
+
+@attrs.frozen
+class _Experts:
+    """A matrix seen as [experts, rows, columns]."""
+
+    stacked: StoredTensor
+    shape: tuple[int, ...]
+    format: str
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.stacked.read(start * self.shape[1], stop * self.shape[1]).reshape(-1, *self.shape[1:])
+
+
+@attrs.frozen
+class _StackedRows:
+    """[experts, rows, columns] seen as a matrix."""
+
+    whole: StoredTensor
+    shape: tuple[int, ...]
+    format: str
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        each = self.whole.shape[1]
+        rows = self.whole.read(start // each, -(-stop // each)).reshape(-1, self.shape[1])
+        return rows[start % each :][: stop - start]
+
+
+def join_rows(runs: Iterable[Run], experts: int = 0) -> StoredTensor:
+    """These rows of these tensors, in order; with `experts`, as [experts, rows, columns].
+
+    Quantised rows stay quantised in any selection whose rows share a format.
+    """
+    merged: list[Run] = []
+    for source, wanted in runs:
+        for tensor, rows in (
+            source.runs(wanted.start, wanted.stop) if isinstance(source, _JoinedRows) else [(source, wanted)]
+        ):
+            if merged and merged[-1][0] is tensor and merged[-1][1].stop == rows.start:
+                rows = range(merged.pop()[1].start, rows.stop)
+            merged.append((tensor, rows))
+    joined = _JoinedRows(merged)
+    if experts:
+        return _Experts(joined, (experts, joined.shape[0] // experts, *joined.shape[1:]), joined.format)
+    return joined
+
+
+def select_rows(tensor: StoredTensor, rows: np.ndarray) -> StoredTensor:
+    """The rows with these rising indices. Those of a RandomTensor are new random numbers."""
+    if isinstance(tensor, RandomTensor):
+        seed = int(mix(tensor.seed, rows[0]) >> 33)
+        return attrs.evolve(tensor, shape=(len(rows), *tensor.shape[1:]), seed=seed)
+    cuts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    return join_rows((tensor, range(rows[first], rows[end - 1] + 1)) for first, end in itertools.pairwise(cuts))
+
+
+def stack_rows(tensor: StoredTensor) -> StoredTensor:
+    """[experts, rows, columns] as [experts x rows, columns]."""
+    shape = tensor.shape[0] * tensor.shape[1], tensor.shape[2]
+    if isinstance(tensor, RandomTensor):
+        return attrs.evolve(tensor, shape=shape)
+    return tensor.stacked if isinstance(tensor, _Experts) else _StackedRows(tensor, shape, tensor.format)
+
+
+def as_packed(tensor: StoredTensor, weight_format: WeightFormat) -> PackedTensor | None:
+    """The tensor's planes, if it is stored in this format."""
+    packed = tensor.packed() if isinstance(tensor, _JoinedRows) else tensor
+    return packed if isinstance(packed, PackedTensor) and packed.format == weight_format.name else None
+
+
+def seams(tensor: StoredTensor) -> list[int]:
+    """The rows that do not follow the one before them in a file. A read across one makes a copy."""
+    return tensor.starts[1:-1] if isinstance(tensor, _JoinedRows) else []
+
+
+def _concatenate(pieces: list[np.ndarray]) -> np.ndarray:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -1,0 +1,162 @@
+"""Fills a matrix from its stored tensors, a slab of rows at a time. A GPU does the quantising and the repacking."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ninfer.checkpoint import StoredTensor
+from ninfer.devices.device import Argument, Device
+from ninfer.devices.program import program
+from ninfer.devices.tensor import BF16, Tensor
+from ninfer.devices.workspace import DEQUANTISED
+from ninfer.weights import quantize as packing
+from ninfer.weights.cpu_matrix import fill_strip, inspect_strip
+from ninfer.weights.format import ROW_SCALES, TILE_ROWS, Planes
+from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.quantize import UNREPRESENTABLE, float_slabs, read_ahead
+from ninfer.weights.tensors import RandomTensor, as_packed
+
+_ENCODE, _REPACK = Path(__file__).with_suffix(".cu"), Path(__file__).with_name("repack.cu")
+_ROW_SCALE = np.dtype([("scale", "f4"), ("reciprocal", "f4")])
+
+
+def fill_part(device: Device, matrix: Matrix, part: Part) -> None:
+    """Raises ValueError for weights that the part's format cannot hold."""
+    peak = part.peak or packing.lazy_peak([part.source])
+    if part.format.scales_whole_matrix and not as_packed(part.source, part.format):
+        peak()  # once, before several threads ask
+    packed = packing.pack(part.source, part.format, peak)
+    if device.native:
+        device.compute(fill_strip, device, matrix.strips[part.role], part.source, packed)
+        return
+    if not device.card:
+        device.compute(_fill_decoded, matrix.data[matrix.parts[part.role].start :], packed)
+        return
+    device.zero(_refused(device))
+    if _is_encoded(part):
+        _encode(device, matrix, part, peak)
+    else:
+        for slab, planes in read_ahead(packed.planes, _plane_slabs(matrix, part)):
+            _repack_slab(device, matrix, part, slab, planes)
+    if device.download(_refused(device))[0]:
+        raise ValueError(UNREPRESENTABLE)
+
+
+def fill_table(device: Device, table: Tensor, source: StoredTensor) -> None:
+    """Fills plain bfloat16 [rows, columns]."""
+    for slab in float_slabs(source):
+        rows = table[slab.start : slab.stop]
+        if device.card and isinstance(source, RandomTensor):
+            source.generate(device, rows, slab.start)
+        else:
+            device.upload(rows, source.read(slab.start, slab.stop).astype(BF16, copy=False))
+
+
+def rehearse_fill(device: Device, matrix: Matrix, part: Part) -> None:
+    """Shows a dry device the kernels and workspace that `fill_part` uses, without reading any weights."""
+    if device.card and _is_encoded(part):
+        _encode_slab(device, matrix, part, float_slabs(part.source)[0], None, None)
+    elif device.card:
+        _repack_slab(device, matrix, part, _plane_slabs(matrix, part)[0], {})
+    elif device.native:
+        inspect_strip(device, matrix.strips[part.role], matrix.columns)
+
+
+def _fill_decoded(out: Tensor, source: StoredTensor) -> None:
+    for slab, values in read_ahead(source.read, float_slabs(source)):
+        if not np.isfinite(values).all():
+            raise ValueError(UNREPRESENTABLE)
+        out.array[slab.start : slab.stop] = values
+
+
+def _is_encoded(part: Part) -> bool:
+    return part.format.encodes_on_device and not as_packed(part.source, part.format)
+
+
+def _plane_slabs(matrix: Matrix, part: Part) -> list[range]:
+    if not as_packed(part.source, part.format):
+        return float_slabs(part.source)
+    return packing.slabs(part.source.shape[0], matrix.layout.records * sum(part.format.plane_bytes.values()))
+
+
+def _repack_slab(device: Device, matrix: Matrix, part: Part, slab: range, planes: Planes) -> None:
+    rows, records = len(slab) + -len(slab) % TILE_ROWS, matrix.layout.records
+    widths = {name: records * nbytes for name, nbytes in part.format.plane_bytes.items()}
+    staged = device.scratch(DEQUANTISED, (rows * sum(widths.values()),), np.uint8)  # prefill's buffer is idle now
+    targets: list[Argument] = [None] * 3
+    for index, (name, width) in enumerate(widths.items()):
+        targets[index] = target = staged.view((rows, width))
+        staged = staged[target.nbytes :]
+        if planes:
+            device.upload(target[: len(slab)], planes[name])
+        if rows > len(slab):
+            device.zero(target[len(slab) :])
+    _launch(device, _REPACK, "repack_rows", matrix, part, slab, planes.get(ROW_SCALES), *targets)
+
+
+def _encode(device: Device, matrix: Matrix, part: Part, peak: packing.Peak) -> None:
+    source, weight_format = part.source, part.format
+    if isinstance(source, RandomTensor):
+        for slab in float_slabs(source):
+            peaks = np.full(len(slab), peak() if weight_format.scales_whole_matrix else source.peak, np.float32)
+            scales = weight_format.row_scales(peaks).astype(np.float64) if weight_format.has_row_scales else None
+            _encode_slab(device, matrix, part, slab, None, scales)
+        return
+
+    def read(start: int, stop: int) -> tuple[np.ndarray, np.ndarray | None]:
+        rows = source.read(start, stop)
+        return rows, packing.choose_row_scales(weight_format, rows, peak) if weight_format.has_row_scales else None
+
+    for slab, (rows, scales) in read_ahead(read, float_slabs(source)):
+        _encode_slab(device, matrix, part, slab, rows, scales)
+
+
+def _encode_slab(
+    device: Device, matrix: Matrix, part: Part, slab: range, stored: np.ndarray | None, scales: np.ndarray | None
+) -> None:
+    staged = device.scratch(DEQUANTISED, (len(slab), matrix.columns), np.float32)
+    if stored is None or stored.dtype == BF16:
+        staged = staged.view(staged.shape, BF16)
+    if isinstance(part.source, RandomTensor):
+        part.source.generate(device, staged, slab.start)
+    elif stored is not None:
+        device.upload(staged, stored.astype(staged.dtype, copy=False))
+    rows = staged, int(staged.dtype == BF16), len(slab), matrix.columns
+    _launch(device, _ENCODE, "encode_rows", matrix, part, slab, scales, *rows)
+
+
+def _launch(
+    device: Device,
+    source: Path,
+    kernel: str,
+    matrix: Matrix,
+    part: Part,
+    slab: range,
+    scales: np.ndarray | None,
+    *staged: Argument,
+) -> None:
+    """Runs a kernel that writes the slab's records and row scales."""
+    assert part.format.fragment
+    segment, tiles = matrix.segment_of(part.role), -(-len(slab) // TILE_ROWS)
+    row_scales = device.scratch("row scales", (tiles * TILE_ROWS,), _ROW_SCALE) if part.format.has_row_scales else None
+    if row_scales and scales is not None:
+        if not (np.abs(scales) * part.format.decode_gain < np.finfo(np.float32).max).all():
+            raise ValueError(UNREPRESENTABLE)
+        values = np.zeros(row_scales.shape, _ROW_SCALE)
+        values["scale"][: len(slab)] = scales * part.format.decode_gain
+        values["reciprocal"][: len(slab)] = packing.reciprocals(scales)
+        device.upload(row_scales, values)
+    step = 2 if matrix.layout.paired else 1
+    first_tile = matrix.parts[part.role].start // TILE_ROWS - segment.first_tile + slab.start // TILE_ROWS * step
+    device.launch(
+        program(source, weight_format=part.format.fragment),
+        kernel,
+        (tiles, segment.records),
+        64,
+        *(*staged, row_scales),
+        *(matrix.data[segment.offset :], segment.tiles, first_tile, step, _refused(device)),
+    )
+
+
+def _refused(device: Device) -> Tensor:
+    return device.scratch("refused weights", (1,), np.int32)

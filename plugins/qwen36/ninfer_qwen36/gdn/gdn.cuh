@@ -1,0 +1,32 @@
+// What the round's kernel and the prefill kernels share. gdn/op.py has the mathematics and the constants.
+
+constexpr int HEAD = 128, TAPS = 4;
+constexpr int GROUP = VALUE_HEADS / KEY_HEADS;  // value heads that share a query and key
+constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
+constexpr float QUERY_SCALE = 0.08838834764831845f;  // 1 / sqrt(HEAD)
+
+// The first channel of a value head's query (part 0), key (1) and value (2).
+DEV int first_channel(int part, int head) { return (part * KEY_HEADS + (part < 2 ? head / GROUP : head)) * HEAD; }
+
+// Where the ring of convolution inputs keeps a position, which may be down to 1 - TAPS.
+DEV u64 ring_offset(int slot, int position) {
+  return (static_cast<u64>(slot) * INPUT_RING + (position + INPUT_RING) % INPUT_RING) * CHANNELS;
+}
+
+DEV float log_decay(float a, float rate, float bias) {
+  const float x = a + bias;
+  return rate * (x > 20.f ? x : log1pf(expf(x)));
+}
+
+// These two work on a head that a warp holds, four elements in each lane.
+
+DEV void make_unit(float (&head)[4], float times) {
+  const float scale = rsqrtf(warp_sum(dot(head, head)) + 1e-6f) * times;
+  UNROLL for (int i = 0; i < 4; i++) head[i] *= scale;
+}
+
+// `gates` are the norm's gains times silu(z).
+DEV void norm_and_gate(float (&head)[4], float epsilon, const float (&gates)[4]) {
+  const float scale = rsqrtf(warp_sum(dot(head, head)) * (1.f / HEAD) + epsilon);
+  UNROLL for (int i = 0; i < 4; i++) head[i] *= scale * gates[i];
+}
