@@ -90,7 +90,7 @@ def floor_of(settings, session, workload, result, rates):
     if isinstance(workload, Prefill):
         width = settings.table["attention_width"][session.plan.options.model]
         matmul_rate = rates["narrow_flops_per_second"] or rates["matmul_flops_per_second"]
-        seconds = floors.prefill_seconds(session.resident, workload.tokens, width, rates, matmul_rate)
+        seconds = floors.prefill_seconds(session.loaded_model, workload.tokens, width, rates, matmul_rate)
         return {"ms": 1000 * seconds, "tokens_per_second": workload.tokens / seconds}
     if isinstance(workload, Turn):
         width = settings.table["attention_width"][session.plan.options.model]
@@ -102,7 +102,7 @@ def floor_of(settings, session, workload, result, rates):
     return {
         "round_ms": 1000 * seconds,
         "tokens_per_second": result["tokens_per_round"] / seconds,
-        "bandwidth_share": session.resident.round_bytes / seconds / rates["read_bytes_per_second"],
+        "bandwidth_share": session.loaded_model.round_bytes / seconds / rates["read_bytes_per_second"],
     }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from chat_support import folder_checkpoint, real_tokenizer_json, user
 
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer_qwen36.template import QwenTemplate
 
@@ -43,17 +43,19 @@ def cases():
 
 def main(data):
     files = {"tokenizer.json": real_tokenizer_json(data)}
-    prompter = Prompter(folder_checkpoint(data / "data/checkpoints/Qwen3.6-27B", files), QwenTemplate("qwen"), 8192)
-    prompter.constraint_compiler()
+    input_processor = InputProcessor(
+        folder_checkpoint(data / "data/checkpoints/Qwen3.6-27B", files), QwenTemplate("qwen"), 8192
+    )
+    input_processor.constraint_compiler()
     for name, output, tools, settings in cases():
-        tokens = prompter.tokenizer.encode_prompt(output)
+        tokens = input_processor.tokenizer.encode_prompt(output)
         for drafts in (3, 15):
             started = time.perf_counter()
-            constraint = prompter.prepare(user("Hi", tools), Settings(thinking=False, **settings)).job.constraint
+            constraint = input_processor.prepare(user("Hi", tools), Settings(thinking=False, **settings)).job.constraint
             prepared, rounds = 1000 * (time.perf_counter() - started), []
             for at in range(0, len(tokens), drafts + 1):
                 started = time.thread_time()
-                masks = np.full((drafts + 1, prompter.tokenizer.size // 32 + 1), 0xFFFFFFFF, np.uint32)
+                masks = np.full((drafts + 1, input_processor.tokenizer.size // 32 + 1), 0xFFFFFFFF, np.uint32)
                 constraint.fill_masks(tokens[at : at + drafts], masks)
                 constraint.advance(tokens[at : at + drafts + 1])
                 rounds.append(1000 * (time.thread_time() - started))

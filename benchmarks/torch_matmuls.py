@@ -25,9 +25,9 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.linear.op import linear
 from ninfer.ops.slots import SPAN, SlotTable
 from ninfer.registry import Registry
-from ninfer.weights.matrix import Part, allocate_matrix
+from ninfer.weights.matrix import MatrixPart, allocate_matrix
 from ninfer.weights.tensors import RandomTensor
-from ninfer.weights.upload import fill_part, rehearse_fill
+from ninfer.weights.upload import dry_run_fill, fill_part
 
 # (rows, columns) of each matmul, in a round's order.
 MIXER_OUTPUT, GATE_AND_UP, DOWN, HEAD = (5120, 6144), (34816, 5120), (5120, 17408), (248320, 5120)
@@ -56,7 +56,7 @@ def our_passes(device, shapes, weight_format, fill):
     """For each number of tokens, what runs all the matmuls."""
 
     def make(rows, columns):
-        part = Part("w", RandomTensor((rows, columns), 1, columns**-0.5), weight_format)
+        part = MatrixPart("w", RandomTensor((rows, columns), 1, columns**-0.5), weight_format)
         matrix = allocate_matrix(device, [part])
         fill(device, matrix, part)
         return matrix
@@ -74,7 +74,7 @@ def our_passes(device, shapes, weight_format, fill):
 
 def time_ours(device, shapes, format_name):
     dry, weight_format = DryDevice(device.card), Registry().weight_formats[format_name]
-    for run in our_passes(dry, shapes, weight_format, rehearse_fill):
+    for run in our_passes(dry, shapes, weight_format, dry_run_fill):
         run()
     with contextlib.closing(device):
         device.compile(dry.programs)

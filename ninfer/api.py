@@ -46,11 +46,13 @@ class Engine:
         """Starts the same request as `generate`, and returns its events. Closing them cancels it."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         conversation = read_conversation(messages, tools, trusted=True)
-        return self._service.submit(self._service.prompter.prepare(conversation, Settings.from_keywords(settings)))
+        return self._service.submit(
+            self._service.input_processor.prepare(conversation, Settings.from_keywords(settings))
+        )
 
     def complete(self, prompt: str | Sequence[int], **settings: Any) -> Reply:
         """Continues text, or token ids, with no chat template. All of the output is the reply's `text`."""
-        request = self._service.prompter.prepare_raw(prompt, Settings.from_keywords(settings))
+        request = self._service.input_processor.prepare_raw(prompt, Settings.from_keywords(settings))
         with self._service.submit(request) as stream:
             return stream.reply()
 

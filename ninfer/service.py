@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from ninfer.chat.input_processor import Prompter, Request
+from ninfer.chat.input_processor import InputProcessor, PreparedRequest
 from ninfer.chat.media.reader import MediaReader
 from ninfer.chat.stream import Stream
-from ninfer.engine.runtime import Runtime
+from ninfer.engine.runtime import EngineThread
 from ninfer.errors import EngineStoppedError
 from ninfer.options import Options
 from ninfer.plan import find_card, resolve
@@ -23,22 +23,24 @@ class Service:
         self.plan.require_fit()
         template = registry.templates[self.plan.architecture.name]
         media = MediaReader(self.plan.checkpoint, template, options)
-        self.prompter = Prompter(self.plan.checkpoint, template, self.plan.max_context, options.chat_template, media)
-        self._runtime: Runtime | None = None
+        self.input_processor = InputProcessor(
+            self.plan.checkpoint, template, self.plan.max_context, options.chat_template, media
+        )
+        self._runtime: EngineThread | None = None
 
     def start(self, progress: Callable[[str, int, int], None] | None = None) -> None:
         if self.plan.card is None and self.plan.options.device is None:
             log.warning("no usable GPU was found, so the model runs on the CPU, which is much slower")
-        self._runtime = self.plan.start(self.prompter.tokenizer, progress)
+        self._runtime = self.plan.start(self.input_processor.tokenizer, progress)
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> EngineThread:
         """The engine, between `start` and `close`."""
         if (runtime := self._runtime) is None:
             raise EngineStoppedError("the engine is closed; open a new one")
         return runtime
 
-    def submit(self, request: Request) -> Stream:
+    def submit(self, request: PreparedRequest) -> Stream:
         return Stream(self.runtime.submit(request.job), request)
 
     def memory_in_use(self) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
 from ninfer.messages import Finished, Started, Statistics, Tokens
@@ -56,7 +56,7 @@ def byte_checkpoint(files=None, config=None):
 
 
 def byte_prompter(source=CHATML, max_context=4096):
-    return Prompter(byte_checkpoint({"chat_template.jinja": source}), QwenTemplate("qwen"), max_context)
+    return InputProcessor(byte_checkpoint({"chat_template.jinja": source}), QwenTemplate("qwen"), max_context)
 
 
 def folder_checkpoint(folder, files=None):
@@ -72,12 +72,12 @@ def user(text, tools=None):
     return read_conversation([{"role": "user", "content": text}], tools)
 
 
-def prompt_text(prompter, messages, tools=None, **settings):
-    prompt = prompter.prompt(read_conversation(messages, tools), Settings(**settings))
-    return prompter.tokenizer.decode(prompt.token_ids)
+def prompt_text(input_processor, messages, tools=None, **settings):
+    prompt = input_processor.prompt(read_conversation(messages, tools), Settings(**settings))
+    return input_processor.tokenizer.decode(prompt.token_ids)
 
 
-class ScriptedTicket:
+class ScriptedHandle:
     """Gives the updates whether or not it is cancelled, as an engine that runs ahead of its reader does."""
 
     def __init__(self, updates):
@@ -91,35 +91,35 @@ class ScriptedTicket:
         self.cancelled = True
 
 
-def scripted_stream(prompter, groups, reason="stop", tools=None, **settings):
+def scripted_stream(input_processor, groups, reason="stop", tools=None, **settings):
     updates = [Started(), *(Tokens(tuple(group)) for group in groups), Finished(reason, Statistics())]
-    return Stream(ScriptedTicket(updates), prompter.prepare(user("Hi", tools), Settings(**settings)))
+    return Stream(ScriptedHandle(updates), input_processor.prepare(user("Hi", tools), Settings(**settings)))
 
 
-def masks_along(prompter, constraint, drafts=()):
+def masks_along(input_processor, constraint, drafts=()):
     """bool [1 + drafts, vocabulary]: the tokens that may follow each prefix of the drafts."""
-    masks = np.full((len(drafts) + 1, prompter.tokenizer.size // 32 + 2), 0xFFFFFFFF, np.uint32)
+    masks = np.full((len(drafts) + 1, input_processor.tokenizer.size // 32 + 2), 0xFFFFFFFF, np.uint32)
     constraint.fill_masks(list(drafts), masks)
     return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little").astype(bool)
 
 
-def allows(prompter, output, tools=None, **settings):
+def allows(input_processor, output, tools=None, **settings):
     """Whether the request's masks let a model write this output and then end its turn."""
-    constraint = prompter.prepare(user("Hi", tools), Settings(**settings)).job.constraint
-    for token in prompter.tokenizer.encode_prompt(output + "<|im_end|>"):
-        if not masks_along(prompter, constraint)[0, token]:
+    constraint = input_processor.prepare(user("Hi", tools), Settings(**settings)).job.constraint
+    for token in input_processor.tokenizer.encode_prompt(output + "<|im_end|>"):
+        if not masks_along(input_processor, constraint)[0, token]:
             return False
         constraint.advance([token])
     return True
 
 
-def wander(prompter, rng, phrases, tools=None, **settings):
+def wander(input_processor, rng, phrases, tools=None, **settings):
     """The reply of a model that picks at random what the masks allow, and is fond of `phrases`."""
-    job = prompter.prepare(user("Hi", tools), Settings(**settings)).job
-    phrases = [prompter.tokenizer.encode_prompt(phrase) for phrase in (*phrases, "</think>", "<|im_end|>")]
+    job = input_processor.prepare(user("Hi", tools), Settings(**settings)).job
+    phrases = [input_processor.tokenizer.encode_prompt(phrase) for phrase in (*phrases, "</think>", "<|im_end|>")]
     output, phrase = [], []
     while not (output and output[-1] in job.stop_tokens):
-        allowed = masks_along(prompter, job.constraint)[0]
+        allowed = masks_along(input_processor, job.constraint)[0]
         if not (phrase and allowed[phrase[0]]):
             fitting = [each for each in phrases if allowed[each[0]]]
             any_token = [int(rng.choice(np.flatnonzero(allowed)))]
@@ -127,4 +127,4 @@ def wander(prompter, rng, phrases, tools=None, **settings):
         token, *phrase = phrase
         output.append(token)
         job.constraint.advance([token])
-    return scripted_stream(prompter, [output], tools=tools, **settings).reply()
+    return scripted_stream(input_processor, [output], tools=tools, **settings).reply()

@@ -79,10 +79,10 @@ def matrices_by_tensor(matrices: Iterable[Matrix]) -> dict[int, Matrix]:
 
 def _seat(session: Session, slot: int, job: Job, limit: int, prefilled: int) -> None:
     runner, chunk, pages = session.runner, session.plan.options.chunk_tokens, pages_for(limit)
-    if (slot + 1) * pages > session.resident.memory.pages:
+    if (slot + 1) * pages > session.loaded_model.memory.pages:
         raise OptionError("the KV pool is too small for --kernels to seat every request; raise --kv-capacity")
     runner.map_pages(slot, range(slot * pages, (slot + 1) * pages), 0)
-    runner.admit(slot, job, limit, [drafter.prepare(job.prompt) for drafter in session.resident.drafters])
+    runner.admit(slot, job, limit, [drafter.prepare(job.prompt) for drafter in session.loaded_model.drafters])
     runner.skipping = True
     for start in range(0, prefilled, chunk):
         runner.prefill(slot, start, min(chunk, prefilled - start))
@@ -100,7 +100,7 @@ def _profile(session: Session, title: str, whole: Sequence[float], run: Callable
 
 def _time_kernels(session: Session, run: Callable[[], object]) -> dict[str, list[float]]:
     """The seconds of each call, by the kernel's name, less what two events take with nothing between them."""
-    device, matrices = session.resident.device, matrices_by_tensor(session.resident.weights.matrices)
+    device, matrices = session.loaded_model.device, matrices_by_tensor(session.loaded_model.weights.matrices)
     stall = functools.partial(device.launch, STALL, "stall", (1,), 32, _STALL_STEPS, None)
     timers: list[tuple[str, Callable[[], float]]] = []
     empty: list[Callable[[], float]] = []

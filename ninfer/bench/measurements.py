@@ -58,14 +58,14 @@ class Decode:
         run = sorted(runs, key=lambda each: each.decode_seconds / each.rounds)[repeats // 2]
         return {
             **attrs.asdict(self),
-            "drafts": max(session.resident.drafters.values(), default=0),
+            "drafts": max(session.loaded_model.drafters.values(), default=0),
             "tokens_per_second": (self.tokens - 1) / run.decode_seconds,
             "round_ms": 1000 * run.decode_seconds / run.rounds,
             "spread": spread([each.decode_seconds / each.rounds for each in runs]),
             "tokens_per_round": (self.tokens - 1) / run.rounds,
             "acceptance": run.accepted / run.drafted if run.drafted else None,  # of the drafts that were verified
             "host_wait": max(0.0, 1 - run.device_seconds / run.decode_seconds),  # the device had no round to run
-            "weight_bytes_per_second": session.resident.round_bytes * run.rounds / run.decode_seconds,
+            "weight_bytes_per_second": session.loaded_model.round_bytes * run.rounds / run.decode_seconds,
         }
 
     def job(self, session: Session, prompt: tuple[int, ...], max_new: int | None) -> Job:
@@ -84,10 +84,10 @@ class Decode:
             neighbours.append(submit(job))
             await_tokens(neighbours[-1])
         run = finish(submit(attrs.evolve(timed, max_new=self.tokens)))
-        for ticket in neighbours:
-            ticket.cancel()
-        for ticket in neighbours:
-            finish(ticket, "cancelled")
+        for handle in neighbours:
+            handle.cancel()
+        for handle in neighbours:
+            finish(handle, "cancelled")
         return run
 
 
@@ -179,11 +179,11 @@ def _first_token_seconds(session: Session, prompt: tuple[int, ...], cached: int 
     job = session.job(prompt, 1)
     session.runtime.wait_until_idle()
     started = time.perf_counter()
-    ticket = session.runtime.submit(job)
-    reused = next((update.reuse.tokens for update in ticket if isinstance(update, Started)), 0)
-    await_tokens(ticket)
+    handle = session.runtime.submit(job)
+    reused = next((update.reuse.tokens for update in handle if isinstance(update, Started)), 0)
+    await_tokens(handle)
     seconds = time.perf_counter() - started
-    finish(ticket)
+    finish(handle)
     if reused < cached:
         raise OptionError("the turn's history was not cached; drop --no-prefix-reuse, or give the cache more room")
     return seconds

@@ -11,8 +11,8 @@ import numpy as np
 from ninfer.bench.bandwidth import read_bandwidth
 from ninfer.bench.matmul_rate import matmul_rate
 from ninfer.bench.synthetic import SkippingRunner
-from ninfer.engine.runner import Runner
-from ninfer.engine.runtime import Ticket
+from ninfer.engine.runner import ModelRunner
+from ninfer.engine.runtime import RequestHandle
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import GenerationError, OptionError
 from ninfer.messages import Failed, Finished, Job, Statistics, Tokens
@@ -23,7 +23,7 @@ from ninfer.plan import ResidencyPlan, find_card, resolve
 from ninfer.plan.residency import Progress
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
-from ninfer.weights.activation_formats import NARROW_FORMATS
+from ninfer.weights.activation_formats import LOWBIT_FORMATS
 
 Json = dict[str, Any]
 
@@ -71,7 +71,7 @@ def plan_for(options: Options, workloads: Sequence[Workload], registry: Registry
 
 def ceilings(plan: ResidencyPlan) -> Json:
     """What the plan's device can do at best. To be measured before the model takes its memory."""
-    bandwidth = rate = narrow_rate = None
+    bandwidth = rate = lowbit_rate = None
     if plan.card or plan.c_compiler:
         beyond_caches = 4 << 30 if plan.card else min(max(plan.weights_bytes, 256 << 20), 1 << 30)
         with contextlib.closing(plan.open_device()) as device:
@@ -79,10 +79,10 @@ def ceilings(plan: ResidencyPlan) -> Json:
     if plan.card:
         with contextlib.closing(plan.open_device()) as device:
             rate = matmul_rate(device)
-    if plan.card and (narrow := NARROW_FORMATS.get(plan.options.prefill_activations or "")) and not narrow.grouped:
+    if plan.card and (narrow := LOWBIT_FORMATS.get(plan.options.prefill_activations or "")) and not narrow.grouped:
         with contextlib.closing(plan.open_device()) as device:
-            narrow_rate = matmul_rate(device, narrow.codes)
-    return {"read_bytes_per_second": bandwidth, "matmul_flops_per_second": rate, "narrow_flops_per_second": narrow_rate}
+            lowbit_rate = matmul_rate(device, narrow.codes)
+    return {"read_bytes_per_second": bandwidth, "matmul_flops_per_second": rate, "narrow_flops_per_second": lowbit_rate}
 
 
 class Session:
@@ -92,14 +92,14 @@ class Session:
         started = time.perf_counter()
         self.plan = plan
         self.runner = SkippingRunner(plan.load(plan.open_device(), None, progress))
-        self.runtime = plan.run(cast(Runner, self.runner))
-        self.resident = self.runtime.resident
+        self.runtime = plan.run(cast(ModelRunner, self.runner))
+        self.loaded_model = self.runtime.loaded_model
         self.load_seconds = time.perf_counter() - started
         self._random = np.random.default_rng(0)
 
     def prompt(self, tokens: int) -> tuple[int, ...]:
         """A new random one."""
-        return tuple(self._random.integers(self.resident.token_limit, size=tokens).tolist())
+        return tuple(self._random.integers(self.loaded_model.token_limit, size=tokens).tolist())
 
     def job(self, prompt: tuple[int, ...], max_new: int | None) -> Job:
         """With a new seed."""
@@ -109,15 +109,15 @@ class Session:
     def take_device(self) -> None:
         """Lets this thread use the runner, until the next request."""
         self.runtime.wait_until_idle()
-        self.resident.device.attach_thread()
+        self.loaded_model.device.attach_thread()
 
     def close(self) -> None:
         self.runtime.close()
 
 
-def await_tokens(ticket: Ticket) -> None:
+def await_tokens(handle: RequestHandle) -> None:
     """Until the request's next output."""
-    for update in ticket:
+    for update in handle:
         if isinstance(update, Tokens):
             return
         if isinstance(update, Failed):
@@ -125,8 +125,8 @@ def await_tokens(ticket: Ticket) -> None:
     raise GenerationError(_CONTEXT_FULL)
 
 
-def finish(ticket: Ticket, reason: str = "length") -> Statistics:
-    *_, last = ticket
+def finish(handle: RequestHandle, reason: str = "length") -> Statistics:
+    *_, last = handle
     if isinstance(last, Failed):
         raise last.error
     if not isinstance(last, Finished) or last.reason != reason:

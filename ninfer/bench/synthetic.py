@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ninfer.engine.cache.page_copier import Mover, OnGpu
-from ninfer.engine.runner import Runner
+from ninfer.engine.cache.page_copier import OnGpu, PageCopier
+from ninfer.engine.runner import ModelRunner
 from ninfer.engine.scheduler import pages_for
 from ninfer.ops.slots import PAGE_TOKENS
 
 
 class SkippingRunner:
-    """Stands in for a Runner. While `skipping`, a prompt's first chunk is run, and its KV rows serve for the rest."""
+    """Stands in for a ModelRunner. While `skipping`, a prompt's first chunk is run, and its KV rows serve for the rest."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.skipping = False
         self._runner = runner
-        self._mover = Mover(runner.resident.memory, runner.resident.device.copier, ram_pages=0)
+        self._page_copier = PageCopier(runner.loaded_model.memory, runner.loaded_model.device.copier, ram_pages=0)
         self._pages: dict[int, list[int]] = {}  # by slot
 
     def __getattr__(self, name: str) -> Any:
@@ -30,4 +30,6 @@ class SkippingRunner:
             return self._runner.prefill(slot, start, count, *more)
         pages = self._pages[slot]
         target = pages[start // PAGE_TOKENS : pages_for(start + count)]
-        return self._runner.resident.device.timed(lambda: self._mover.copy(OnGpu(target), OnGpu(pages[: len(target)])))
+        return self._runner.loaded_model.device.timed(
+            lambda: self._page_copier.copy(OnGpu(target), OnGpu(pages[: len(target)]))
+        )

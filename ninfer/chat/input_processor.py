@@ -46,14 +46,14 @@ class Prompt:
 
 
 @attrs.frozen
-class Request:
+class PreparedRequest:
     """A job, and the reader of its output. Good for one submission."""
 
     job: Job
     reader: OutputReader
 
 
-class Prompter:
+class InputProcessor:
     """One model's tokenizer, Jinja template, stop tokens and presets. Safe to share between threads."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Prompter:
         notices = [entry for message in conversation.messages for entry in message.notices]
         return Prompt(token_ids, self._ends_thinking_open(text), media, notices)
 
-    def prepare(self, conversation: Conversation, settings: Settings) -> Request:
+    def prepare(self, conversation: Conversation, settings: Settings) -> PreparedRequest:
         self._check_support(conversation, settings)
         tools = callable_tools(conversation, settings)
         prompt, job = self._prompt_and_job(conversation, settings)
@@ -136,14 +136,14 @@ class Prompter:
             return OutputReader(self.tokenizer, parser, settings, job.stop_tokens, not settings.continue_final_message)
 
         if not (self._thinking and prompt.starts_thinking):
-            return Request(job, new_reader(settings))
+            return PreparedRequest(job, new_reader(settings))
         end_of_turn = self._stop_tokens.difference(settings.stop_token_id)
         supervisor = ThinkingSupervisor(
             self.tokenizer, self._thinking, settings.reasoning_loop, end_of_turn, lambda: new_reader(Settings())
         )
-        return Request(attrs.evolve(job, supervisor=supervisor), new_reader(settings))
+        return PreparedRequest(attrs.evolve(job, supervisor=supervisor), new_reader(settings))
 
-    def prepare_raw(self, prompt: str | Sequence[int], settings: Settings) -> Request:
+    def prepare_raw(self, prompt: str | Sequence[int], settings: Settings) -> PreparedRequest:
         """A completion with no template: control tokens that the prompt spells count, and all output is Text."""
         if not isinstance(prompt, Iterable):
             raise PromptError("a raw prompt must be text, or a list of token ids")
@@ -157,7 +157,9 @@ class Prompter:
             raise ContextLengthError(len(token_ids), self._max_context)
         self._check_support(Conversation(()), settings)
         job = self._job(Prompt(token_ids, starts_thinking=False), Conversation(()), settings)
-        return Request(job, OutputReader(self.tokenizer, MarkupParser(), settings, job.stop_tokens, starts_text=False))
+        return PreparedRequest(
+            job, OutputReader(self.tokenizer, MarkupParser(), settings, job.stop_tokens, starts_text=False)
+        )
 
     def _refuse_if_huge(self, texts: Sequence[str], encode: Callable[[str], list[int]]) -> None:
         """Tokenizing hundreds of megabytes takes minutes and gigabytes, so the count is estimated from their start."""

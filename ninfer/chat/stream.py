@@ -17,7 +17,7 @@ from ninfer.chat.events import (
     Text,
     TokenLogprob,
 )
-from ninfer.chat.input_processor import Request
+from ninfer.chat.input_processor import PreparedRequest
 from ninfer.messages import (
     Failed,
     Finished,
@@ -46,11 +46,11 @@ class Stream:
     One thread reads it; any thread may close it. Dropping it closes it too.
     """
 
-    def __init__(self, ticket: Updates, request: Request) -> None:
+    def __init__(self, handle: Updates, request: PreparedRequest) -> None:
         self.started = False  # the job has left the queue
         self.reuse = Reuse()  # known from then on
         self.prefilled_tokens = 0
-        self._ticket = ticket
+        self._handle = handle
         self._job = request.job
         self._reader = request.reader
         self._ready: deque[Event] = deque()
@@ -85,9 +85,9 @@ class Stream:
         if not self._ready:
             if self._outcome is not None:
                 raise StopIteration
-            self._absorb(update := self._ticket.next(timeout))
+            self._absorb(update := self._handle.next(timeout))
             while isinstance(update, Tokens) and not self._ready:
-                self._absorb(update := self._ticket.next(0))
+                self._absorb(update := self._handle.next(0))
         if self._ready:
             return self._ready.popleft()
         if isinstance(self._outcome, Exception):
@@ -106,7 +106,7 @@ class Stream:
     def close(self) -> None:
         """Cancels the request if it still runs. What it had made can still be read."""
         if self._outcome is None:
-            self._ticket.cancel()
+            self._handle.cancel()
 
     def __enter__(self) -> "Stream":
         return self
@@ -129,7 +129,7 @@ class Stream:
                 self._tokens_made += len(ids)
                 self._emit(self._reader.feed(ids, logprobs))
                 if self._reader.stop_string is not None:
-                    self._ticket.cancel()
+                    self._handle.cancel()
             case Finished(reason, statistics):
                 self._finish(reason, statistics)
             case Failed() if self._reader.stop_string is not None:  # it failed past the end of the reply

@@ -12,7 +12,7 @@ from ninfer.devices.c_compiler import CCompiler
 from ninfer.devices.card import Card
 from ninfer.devices.device import Device, Work
 from ninfer.devices.dry import DryDevice
-from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.devices.watching import watching
 from ninfer.errors import NinferError
 
@@ -29,7 +29,7 @@ class Target:
         return DryDevice(self.card, native=self.compiler is not None)
 
 
-NUMPY = Target(None, None, CpuDevice)
+NUMPY = Target(None, None, NumpyDevice)
 
 
 class Values(NamedTuple):
@@ -67,7 +67,7 @@ class Case(Protocol):
     def run(self, target: Target, device: Device) -> Results:
         """On a new device of that kind. The inputs must not depend on the device, nor on any result."""
 
-    def rehearse(self, target: Target) -> DryDevice | None:
+    def dry_run(self, target: Target) -> DryDevice | None:
         """What `run` needs, unless it compiles its kernels and reserves its memory by itself."""
 
 
@@ -81,7 +81,7 @@ class OpCase:
     def run(self, target: Target, device: Device) -> Results:
         return self._work(device)
 
-    def rehearse(self, target: Target) -> DryDevice:
+    def dry_run(self, target: Target) -> DryDevice:
         device = target.dry()
         self._work(device)
         return device
@@ -108,13 +108,13 @@ def run_all(cases: Sequence[Case], target: Target, progress: Callable[[int, int]
     rehearsals: dict[str, DryDevice | None] = {}
     for case in cases:
         with contextlib.suppress(Exception):  # it will fail again in its turn
-            rehearsals[case.name] = case.rehearse(target)
+            rehearsals[case.name] = case.dry_run(target)
     with contextlib.suppress(NinferError), contextlib.closing(target.open()) as device:
         device.compile({each for dry in rehearsals.values() if dry for each in dry.programs}, progress)
     for case in cases:
         kernels: set[str] = set()
         try:
-            actual = _run_on(target, case, rehearsals.get(case.name) or case.rehearse(target), kernels)
+            actual = _run_on(target, case, rehearsals.get(case.name) or case.dry_run(target), kernels)
             errors = {
                 name: (expected.error_of(actual[name].rows), max(expected.tolerance, actual[name].tolerance))
                 for name, expected in case.run(NUMPY, NUMPY.open()).items()

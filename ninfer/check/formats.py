@@ -14,7 +14,7 @@ from ninfer.ops.linear.op import embed, gated_linear, linear
 from ninfer.ops.moe.op import expert_mlps
 from ninfer.ops.slots import SlotTable
 from ninfer.weights.format import WeightFormat
-from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.matrix import Matrix, MatrixPart
 from ninfer.weights.quantize import pack_together
 
 _COLUMNS = 1096  # several records, and the last is partly padding
@@ -40,7 +40,9 @@ def _run(weight_format: WeightFormat, rows: int, device: Device) -> Results:
         return batch_of(device, table, [(0, 0)], tokens, prefill), x
 
     def matrix(gated: bool = False, **sources: StoredTensor) -> Matrix:
-        return filled_matrix(device, [Part(role, source, weight_format) for role, source in sources.items()], gated)
+        return filled_matrix(
+            device, [MatrixPart(role, source, weight_format) for role, source in sources.items()], gated
+        )
 
     results: Results = {}
     weights = _weights(1, rows, _COLUMNS)

@@ -10,7 +10,7 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops.batch import Batch
 from ninfer.ops.projection import Projection
 from ninfer.ops.slots import SPAN, SlotTable
-from ninfer.weights.matrix import Matrix, Part, allocate_matrix
+from ninfer.weights.matrix import Matrix, MatrixPart, allocate_matrix
 from ninfer.weights.upload import fill_part
 
 
@@ -46,7 +46,7 @@ def batch_of(device: Device, table: SlotTable, spans: Sequence[tuple[int, int]],
     return Batch(device, table, on_device(device, records), width, prefill)
 
 
-def filled_matrix(device: Device, parts: Sequence[Part], gated: bool = False) -> Matrix:
+def filled_matrix(device: Device, parts: Sequence[MatrixPart], gated: bool = False) -> Matrix:
     matrix = allocate_matrix(device, parts, gated)
     for part in parts:
         fill_part(device, matrix, part)

@@ -10,18 +10,18 @@ from ninfer.check.case import Choices, Results, Target, Values
 from ninfer.check.inputs import read
 from ninfer.devices.device import Device
 from ninfer.engine.passes import chunk_of
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.engine.scheduler import pages_for
 from ninfer.hookspecs import hookimpl
 from ninfer.messages import Clip, Job, Media, Picture
-from ninfer.modeling.build import Resident
+from ninfer.modeling.build import LoadedModel
 from ninfer.modeling.preset import Preset
 from ninfer.modeling.test_model import Specimen
 from ninfer.ops.verify.op import BASE_WIDTH
 from ninfer.options import Options
 from ninfer.plan import resolve
 from ninfer.registry import Registry
-from ninfer.weights.activation_formats import NarrowFormat
+from ninfer.weights.activation_formats import LowbitFormat
 
 _SLOTS, _CONTEXT, _CHUNK = 2, 384, 128
 _PROMPT = 150  # a whole chunk and a short one
@@ -29,7 +29,7 @@ _ROUNDS = 8  # even at the widest, they repeat less than the whole prompt
 _PICTURE = 3, 4  # rows and columns of tokens
 _TOLERANCE = 0.05  # a GPU rounds activations to bfloat16 in every layer
 # With 8 bits, and with 4: that rounding tips some activations to the next code. Loading holds the matmul itself closer.
-_NARROW_TOLERANCES = 0.25, 0.7
+_LOWBIT_TOLERANCES = 0.25, 0.7
 _DRAFT_TOLERANCE = 0.3  # a near tie changes a draft, and those after it
 
 
@@ -37,30 +37,32 @@ _DRAFT_TOLERANCE = 0.3  # a near tie changes a draft, and those after it
 class ModelCase:
     specimen: Specimen
     _registry: Registry  # which has the specimens' checkpoints
-    narrow: NarrowFormat | None = None  # of its long prefills
+    narrow: LowbitFormat | None = None  # of its long prefills
 
     @property
     def name(self) -> str:
         return f"model {self.specimen.name}" + (f", {self.narrow.name} prefill" if self.narrow else "")
 
-    def rehearse(self, target: Target) -> None:
+    def dry_run(self, target: Target) -> None:
         return None
 
     def run(self, target: Target, device: Device) -> Results:
         runner = self._load(target, device)
-        resident, results = runner.resident, {}
-        texts = np.random.default_rng(0).integers(resident.token_limit, size=(_SLOTS, _PROMPT)).tolist()
+        loaded_model, results = runner.loaded_model, {}
+        texts = np.random.default_rng(0).integers(loaded_model.token_limit, size=(_SLOTS, _PROMPT)).tolist()
         losses = runner.losses(texts[0][:_CHUNK], 1)
-        media = _media(resident)
+        media = _media(loaded_model)
         for slot, text in enumerate(texts):
             job = Job(prompt=tuple(text), media=media)
             pages = pages_for(_CONTEXT)
             runner.map_pages(slot, range(slot * pages, (slot + 1) * pages)[::-1], 0)
-            runner.admit(slot, job, _CONTEXT, [drafter.prepare(job.prompt) for drafter in resident.drafters])
-        results["long chunk"] = _hidden(resident, 0, _CHUNK)
-        results["short chunk"] = _hidden(resident, _CHUNK, _PROMPT - 1 - _CHUNK)
-        if resident.media:
-            pieces = resident.media.encoder.encode(chunk_of(resident, 0, 0, _CHUNK), media[0].payload.clip.pixels)
+            runner.admit(slot, job, _CONTEXT, [drafter.prepare(job.prompt) for drafter in loaded_model.drafters])
+        results["long chunk"] = _hidden(loaded_model, 0, _CHUNK)
+        results["short chunk"] = _hidden(loaded_model, _CHUNK, _PROMPT - 1 - _CHUNK)
+        if loaded_model.media:
+            pieces = loaded_model.media.encoder.encode(
+                chunk_of(loaded_model, 0, 0, _CHUNK), media[0].payload.clip.pixels
+            )
             results["picture"] = np.concatenate([device.download(piece) for piece in pieces])
         for slot in range(_SLOTS):
             runner.prefill(slot, 0, _CHUNK, media)
@@ -68,14 +70,14 @@ class ModelCase:
         results["rounds"], drafts, length, width = _rounds(runner, texts)
         runner.fold(0, length - 1, width)
         runner.resume(0, length, texts[0][:8], _CONTEXT)
-        results["chunk after rounds"] = _hidden(resident, length - 1, 8)
+        results["chunk after rounds"] = _hidden(loaded_model, length - 1, 8)
 
-        tolerance = _NARROW_TOLERANCES[self.narrow.grouped] if self.narrow else _TOLERANCE
+        tolerance = _LOWBIT_TOLERANCES[self.narrow.grouped] if self.narrow else _TOLERANCE
         compared: Results = {name: Values(rows, tolerance, self.specimen.near_ties) for name, rows in results.items()}
         compared["losses"] = Values(losses[:, None], tolerance / 2, self.specimen.near_ties)
-        return compared | ({"drafts": Choices(drafts, _DRAFT_TOLERANCE)} if resident.drafters else {})
+        return compared | ({"drafts": Choices(drafts, _DRAFT_TOLERANCE)} if loaded_model.drafters else {})
 
-    def _load(self, target: Target, device: Device) -> Runner:
+    def _load(self, target: Target, device: Device) -> ModelRunner:
         specimen, registry = self.specimen, self._registry
         keywords = {
             "device": 0 if target.card else "cpu" if target.compiler else "numpy",
@@ -96,7 +98,7 @@ class ModelCase:
 
 
 def model_cases(
-    specimens: Sequence[Specimen], narrow_formats: Sequence[NarrowFormat], plugins: Sequence[object] = ()
+    specimens: Sequence[Specimen], narrow_formats: Sequence[LowbitFormat], plugins: Sequence[object] = ()
 ) -> list[ModelCase]:
     """A specimen is left out if the one whose model it shares is missing. `plugins` are as a Registry takes them."""
     own = {each.name: each for each in specimens if not isinstance(each.config, str)}
@@ -121,24 +123,24 @@ def _drafter_of(specimen: Specimen) -> str:
     return f"{specimen.name}-drafter"
 
 
-def _hidden(resident: Resident, start: int, count: int) -> np.ndarray:
-    return resident.device.download(resident.model.forward(chunk_of(resident, 0, start, count), {}))
+def _hidden(loaded_model: LoadedModel, start: int, count: int) -> np.ndarray:
+    return loaded_model.device.download(loaded_model.model.forward(chunk_of(loaded_model, 0, start, count), {}))
 
 
-def _media(resident: Resident) -> tuple[Media, ...]:
-    if not resident.media:
+def _media(loaded_model: LoadedModel) -> tuple[Media, ...]:
+    if not loaded_model.media:
         return ()
-    shape = 1, *_PICTURE, resident.media.encoder.sample().shape[-1]
+    shape = 1, *_PICTURE, loaded_model.media.encoder.sample().shape[-1]
     clip = Clip(b"noise", np.random.default_rng(1).integers(256, size=shape, dtype=np.uint8))
     return (Media(_CHUNK - 4, math.prod(_PICTURE), clip.digest, Picture(clip, 0)),)
 
 
-def _rounds(runner: Runner, texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray, int, int]:
+def _rounds(runner: ModelRunner, texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray, int, int]:
     """Rounds of the narrowest and the widest kind in turn, whose output repeats the prompt so that it can be copied.
 
     Returns the logits, the drafts, the sequences' length and the last round's width.
     """
-    most_drafts = min(max(runner.resident.drafters.values(), default=0), BASE_WIDTH - 1)  # on any card
+    most_drafts = min(max(runner.loaded_model.drafters.values(), default=0), BASE_WIDTH - 1)  # on any card
     length, logits, drafts = _PROMPT, [], []
     for index in range(_ROUNDS):
         shape = runner.round_for([index % 2 * most_drafts] * _SLOTS)
@@ -146,7 +148,7 @@ def _rounds(runner: Runner, texts: list[list[int]]) -> tuple[np.ndarray, np.ndar
         for slot, text in enumerate(texts):
             runner.resume(slot, length, text[length - _PROMPT :][:width], _CONTEXT)
         started = runner.start_round(shape, list(range(_SLOTS)))
-        logits.append(read(runner.resident.device, shape.logits, "head"))
+        logits.append(read(runner.loaded_model.device, shape.logits, "head"))
         reports = runner.end_round(shape, started, ranked=False)().reports
         offered = np.arange(most_drafts) < reports["drafted"][:, None]
         drafts.append(np.where(offered, reports["drafts"][:, :most_drafts], -1))

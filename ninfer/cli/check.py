@@ -21,7 +21,7 @@ from ninfer.errors import DeviceError, OptionError
 from ninfer.options import Option, Options, declared_options
 from ninfer.plan import find_card, gpu_index
 from ninfer.registry import Registry
-from ninfer.weights.activation_formats import NARROW_FORMATS
+from ninfer.weights.activation_formats import LOWBIT_FORMATS
 
 _DEVICE_FLAGS = [each for each in declared_options(Options) if each.name in ("device", "threads", "portable_kernels")]
 _ONLY = Option("only", str, (), "run only the cases whose names hold this", repeats=True)
@@ -82,7 +82,7 @@ def all_cases(registry: Registry, target: Target, portable: bool) -> list[Case]:
     formats = [each for each in registry.weight_formats if each.fragment or not card]
     codecs = [each for each in registry.kv_codecs if not card or (each.keys.fragment(64) and each.values.fragment(64))]
     capability = 0 if card is None else min(card.capability, 86) if portable else card.capability
-    narrow_formats = [each for each in NARROW_FORMATS.values() if capability in each.capabilities]
+    narrow_formats = [each for each in LOWBIT_FORMATS.values() if capability in each.capabilities]
     return [
         *(format_case(each, card.multiprocessors if card else 8) for each in formats),
         *(case for each in codecs for case in codec_cases(each)),

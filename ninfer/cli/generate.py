@@ -66,7 +66,7 @@ def main(argv: list[str]) -> int:
 
     with contextlib.closing(Service(options, registry)) as service:
         # A chat has no prompt yet, but a stand-in shows whether the model can honour the settings.
-        request = service.prompter.prepare(conversation or Conversation((Message("user", "?"),)), settings)
+        request = service.input_processor.prepare(conversation or Conversation((Message("user", "?"),)), settings)
         load_seconds = _load(service)
         if conversation is None:
             chat(service, settings, arguments["print_token_ids"])

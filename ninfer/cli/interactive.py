@@ -77,7 +77,7 @@ def _read_line(prompt: str) -> str:
 def _answer(service: Service, conversation: Conversation, settings: Settings, print_token_ids: bool) -> Reply | None:
     """None if the turn was stopped or failed, and so is best forgotten."""
     try:
-        request = service.prompter.prepare(conversation, settings)
+        request = service.input_processor.prepare(conversation, settings)
         with service.submit(request) as stream:
             reply = print_reply(stream, len(request.job.prompt), print_token_ids)
     except KeyboardInterrupt:

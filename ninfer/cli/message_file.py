@@ -13,7 +13,7 @@ from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError, PromptError
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Fields, Json, describe, portable
-from ninfer.server.openai.chat_completions import read_tools, read_wishes
+from ninfer.server.openai.chat_completions import read_overrides, read_tools
 
 _HINTS = ("model", "stream", "stream_options", "store", "user", "metadata")  # none of them can change the reply
 
@@ -59,12 +59,12 @@ def _conversation(body: Fields) -> Conversation:
 
 def _keywords(body: Fields) -> dict[str, Any]:
     body.refuse_unsupported({"n": (1,), "logprobs": (False,), "top_logprobs": (0,)})  # only one reply's text is printed
-    wishes = read_wishes(body)
-    if wishes.prefill_only:  # so that Settings refuses it, by the name of its field
-        wishes.values["max_new"] = 0
-    keywords = wishes.values | wishes.thinking()
+    overrides = read_overrides(body)
+    if overrides.prefill_only:  # so that Settings refuses it, by the name of its field
+        overrides.values["max_new"] = 0
+    keywords = overrides.values | overrides.thinking()
     try:
         Settings(**keywords)
     except OptionError as error:
-        raise wishes.reword(error) from None
+        raise overrides.reword(error) from None
     return keywords

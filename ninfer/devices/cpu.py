@@ -13,7 +13,7 @@ import attrs
 from ninfer.devices.c_compiler import CCompiler
 from ninfer.devices.compiler import in_parallel
 from ninfer.devices.device import Argument, Work
-from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import Tensor
 
@@ -26,7 +26,7 @@ class _Recording:
     arguments: list[tuple[Argument, ...]] = attrs.field(factory=list)  # keeps alive what those Calls point to
 
 
-class NativeDevice(CpuDevice):
+class CpuDevice(NumpyDevice):
     native = True
 
     def __init__(self, compiler: CCompiler, threads: int) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 from ninfer.devices import driver
 from ninfer.devices.c_compiler import CCompiler
 from ninfer.devices.card import Card
-from ninfer.devices.cpu import POOL, NativeDevice
+from ninfer.devices.cpu import POOL, CpuDevice
 from ninfer.devices.device import Device
-from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.errors import DeviceError
 
 log = logging.getLogger("ninfer")
@@ -82,7 +82,7 @@ def physical_cores(root: Path = Path("/")) -> int:
 def open_device(index: int, card: Card | None, compiler: CCompiler | None = None, threads: int | None = None) -> Device:
     """Without a card, the CPU: native if there is a compiler."""
     if card is None:
-        return NativeDevice(compiler, threads or physical_cores()) if compiler else CpuDevice()
+        return CpuDevice(compiler, threads or physical_cores()) if compiler else NumpyDevice()
     from ninfer.devices.cuda import CudaDevice
 
     return CudaDevice(index, card)

@@ -10,7 +10,7 @@ from ninfer.devices.device import ALIGNMENT, Device
 from ninfer.devices.tensor import Tensor
 
 
-class CpuDevice(Device):
+class NumpyDevice(Device):
     def __init__(self, card: Card | None = None) -> None:
         super().__init__(card)
 

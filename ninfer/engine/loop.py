@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.engine.passes import Round
-from ninfer.engine.request import Request, Thaw
-from ninfer.engine.runner import RoundResult, Runner
+from ninfer.engine.request import Request, Resume
+from ninfer.engine.runner import ModelRunner, RoundResult
 from ninfer.engine.scheduler import Scheduler
 from ninfer.engine.width_policy import Choice, WidthPolicy
 from ninfer.errors import DeviceError, GenerationError, NinferError, QueueTimeoutError
@@ -20,13 +20,13 @@ log = logging.getLogger("ninfer")
 _ENCODING_SECONDS = 0.05  # that a step spends on pictures, before commands and a round get their turn
 
 
-class Loop:
+class EngineCore:
     """Used by one thread. It stays a round ahead of what it has read, so that the device never waits for it."""
 
-    def __init__(self, runner: Runner, options: Options, cache: CacheSetup) -> None:
-        memory = runner.resident.memory
+    def __init__(self, runner: ModelRunner, options: Options, cache: CacheSetup) -> None:
+        memory = runner.loaded_model.memory
         self.scheduler = Scheduler[Request](memory.slots, memory.pages, memory.max_width, options.chunk_tokens)
-        self.cache = cache.open(runner.resident, self.scheduler)
+        self.cache = cache.open(runner.loaded_model, self.scheduler)
         self.pauses = 0
         self.rounds = 0  # that gave some request a token
         self._found_no_room: Request | None = None  # and need not try again until some request stops running
@@ -46,7 +46,7 @@ class Loop:
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
-        self._guarded(request, self.cache.introduce, self.scheduler.running)
+        self._guarded(request, self.cache.share_prefill, self.scheduler.running)
 
     def cancel(self, request: Request) -> None:
         self._guarded(request, self.cache.before_cancel)
@@ -57,14 +57,14 @@ class Loop:
             self._end(request, Failed(error))
 
     def step(self) -> None:
-        if self.cache.archive:
-            self.cache.archive.tend()
+        if self.cache.disk_tier:
+            self.cache.disk_tier.poll()
         self._make_room()
         self._admit()
         self._expire()
         nothing_else_runs = all(request.is_arriving for request in self.scheduler.running)
         for request in self.scheduler.running:
-            self.cache.land(request, at_once=nothing_else_runs)
+            self.cache.finish_load(request, at_once=nothing_else_runs)
         self._queue_round()
         self._queue_chunk()
         self.cache.write_back()
@@ -96,7 +96,7 @@ class Loop:
         if not self.scheduler.can_grow():
             self._read_round()  # it may end a request, and a paused one must have nothing in flight
         while not self.scheduler.can_grow():
-            self._guarded(self.scheduler.running[-1], self._pause)
+            self._guarded(self.scheduler.running[-1], self._preempt)
         self._grow()
 
     def _grow(self) -> None:
@@ -104,12 +104,12 @@ class Loop:
             if added := self.scheduler.grow(request):
                 self._runner.map_pages(request.slot, request.pages, len(request.pages) - added)
 
-    def _pause(self, youngest: Request) -> None:
+    def _preempt(self, youngest: Request) -> None:
         log.debug("KV pages ran out; pausing a request of %d tokens", youngest.length)
-        self.cache.land(youngest, at_once=True)
+        self.cache.finish_load(youngest, at_once=True)
         youngest.saved = self._runner.save(youngest.slot, youngest.pages)
         self._stop_encoding(youngest)
-        self.scheduler.pause_youngest()
+        self.scheduler.preempt_youngest()
         self.cache.release(youngest)
         self._found_no_room = None
         self.pauses += 1
@@ -125,7 +125,7 @@ class Loop:
             self._runner.admit(request.slot, request.job, request.next_freeze, request.prepared)
             for other in self.scheduler.waiting:
                 if not other.saved:
-                    self.cache.introduce(other, [request])
+                    self.cache.share_prefill(other, [request])
 
     def _queue_round(self, mid_chunk: Request | None = None) -> None:
         requests = self.scheduler.next_round(mid_chunk)
@@ -161,14 +161,14 @@ class Loop:
         report = result.reports[index]
         request.record(report, None if result.rankings is None else result.rankings[index], result.device_seconds)
         if report["failed"]:
-            self.cache.distrust(request)
+            self.cache.invalidate(request)
             raise GenerationError(
                 "the model's logits were not finite, or left no token to choose; if that recurs, "
                 "check the weights and the request's logit bias"
             )
         if not report["frozen"]:
             return
-        if not isinstance(outcome := request.after_freeze(), Thaw):
+        if not isinstance(outcome := request.after_freeze(), Resume):
             if self.cache.wants_end_of(request):
                 self._runner.fold(request.slot, request.length - 1, int(report["emitted"]))
                 self.cache.take(request, request.keys_with_output)
@@ -211,14 +211,14 @@ class Loop:
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
         owed = self.scheduler.rounds_owed - 1 if self.scheduler.decoding(request) else 0
-        interludes = [functools.partial(self._queue_round_within, request)] * owed
+        interleaved_rounds = [functools.partial(self._queue_round_within, request)] * owed
         if request.job.prompt_logprobs is not None:
-            rankings = self._runner.prefill_and_rank(request.slot, start, count, request.job, interludes)
+            rankings = self._runner.prefill_and_rank(request.slot, start, count, request.job, interleaved_rounds)
             self._read_chunk()
             request.send(PromptRanked(rankings))
             request.send(Prefilled(start + count))
             return
-        wait = self._runner.prefill(request.slot, start, count, request.job.media, interludes)
+        wait = self._runner.prefill(request.slot, start, count, request.job.media, interleaved_rounds)
         self.cache.after_chunk(request)
         self._read_chunk()  # waiting for the one before keeps the queue short, so that a cancel takes effect soon
         self._chunk_in_flight = request, start + count, wait

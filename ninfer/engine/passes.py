@@ -12,7 +12,7 @@ import numpy as np
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
 from ninfer.messages import Media
-from ninfer.modeling.build import Resident
+from ninfer.modeling.build import LoadedModel
 from ninfer.modeling.drafter import Features
 from ninfer.ops.batch import Batch
 from ninfer.ops.linear.op import embed, linear
@@ -30,115 +30,122 @@ HiddenReader = Callable[[Batch, Tensor], None]
 _NORMS_A_LAYER = 2  # with another number, a chunk's parts are only less even
 
 
-def _forward(resident: Resident, batch: Batch) -> Features:
-    layers = next(iter(resident.drafters)).taps if resident.drafters else ()
-    features = resident.model.embedding.columns
+def _forward(loaded_model: LoadedModel, batch: Batch) -> Features:
+    layers = next(iter(loaded_model.drafters)).taps if loaded_model.drafters else ()
+    features = loaded_model.model.embedding.columns
     tapped = batch.activations("tapped", len(layers) * features) if layers else None
     taps = {layer: Columns(tapped, index * features) for index, layer in enumerate(layers) if tapped}
-    return Features(resident.model.forward(batch, taps), tapped)
+    return Features(loaded_model.model.forward(batch, taps), tapped)
 
 
-def _consume(resident: Resident, batch: Batch, read_hidden: HiddenReader | None = None) -> Features:
-    features = _forward(resident, batch)
+def _consume(loaded_model: LoadedModel, batch: Batch, read_hidden: HiddenReader | None = None) -> Features:
+    features = _forward(loaded_model, batch)
     if read_hidden:
         read_hidden(batch, features.hidden)
-    for drafter in resident.drafters:
+    for drafter in loaded_model.drafters:
         drafter.observe(batch, features)
     return features
 
 
-def chunk_of(resident: Resident, slot: int, start: int, count: int) -> Batch:
-    device = resident.device
-    batch = Batch(device, resident.table, device.scratch("spans", (1,), SPAN), count, prefill=True, end=start + count)
+def chunk_of(loaded_model: LoadedModel, slot: int, start: int, count: int) -> Batch:
+    device = loaded_model.device
+    batch = Batch(
+        device, loaded_model.table, device.scratch("spans", (1,), SPAN), count, prefill=True, end=start + count
+    )
     device.upload(batch.spans, np.array([(slot, start, count, 0)], SPAN))
     return batch
 
 
 def prefill(
-    resident: Resident,
+    loaded_model: LoadedModel,
     slot: int,
     start: int,
     count: int,
     scored: int = 0,
     media: Sequence[Media] = (),
-    interludes: Sequence[Work] = (),
+    interleaved_rounds: Sequence[Work] = (),
     read_hidden: HiddenReader | None = None,
 ) -> None:
     """Consumes `count` tokens of a slot's history. A prompt needs no logits: the first round takes its last token.
 
-    For the last `scored` of them, the loss of the token that follows each goes into `resident.losses`.
-    `media` are those of the whole prompt. `interludes` may run rounds of other slots, and cut the pass into even parts.
+    For the last `scored` of them, the loss of the token that follows each goes into `loaded_model.losses`.
+    `media` are those of the whole prompt. `interleaved_rounds` may run rounds of other slots, and cut the pass into even parts.
     `read_hidden` gets the model's final hidden states, before a drafter overwrites them.
     """
-    batch = chunk_of(resident, slot, start, count)
-    if interludes:
-        batch = attrs.evolve(batch, before_norm=_spread(interludes, _NORMS_A_LAYER * resident.layers))
-    if resident.media and media:
-        batch = attrs.evolve(batch, inlay=resident.media.inlay(batch, slot, start, media))
-    features = _consume(resident, batch, read_hidden)
+    batch = chunk_of(loaded_model, slot, start, count)
+    if interleaved_rounds:
+        batch = attrs.evolve(batch, before_norm=_spread(interleaved_rounds, _NORMS_A_LAYER * loaded_model.layers))
+    if loaded_model.media and media:
+        batch = attrs.evolve(batch, media_embeddings=loaded_model.media.media_embeddings(batch, slot, start, media))
+    features = _consume(loaded_model, batch, read_hidden)
     if scored:
-        assert resident.losses
+        assert loaded_model.losses
         end = start + count
-        targets, out = resident.table.history[slot][end - scored + 1 : end + 1], resident.losses[end - scored : end]
-        token_losses(batch, features.hidden[count - scored :], resident.model.head, targets, out)
+        targets, out = (
+            loaded_model.table.history[slot][end - scored + 1 : end + 1],
+            loaded_model.losses[end - scored : end],
+        )
+        token_losses(batch, features.hidden[count - scored :], loaded_model.model.head, targets, out)
 
 
-def _spread(interludes: Sequence[Work], calls: int) -> Work:
-    """Of about so many calls of the result, some run the next of the interludes."""
+def _spread(interleaved_rounds: Sequence[Work], calls: int) -> Work:
+    """Of about so many calls of the result, some run the next of the interleaved_rounds."""
     due, counter = collections.defaultdict(list), itertools.count()
-    for number, interlude in enumerate(interludes, start=1):
-        due[number * calls // (len(interludes) + 1)].append(interlude)
+    for number, interleaved_round in enumerate(interleaved_rounds, start=1):
+        due[number * calls // (len(interleaved_rounds) + 1)].append(interleaved_round)
 
     def call() -> None:
-        for interlude in due[next(counter)]:
-            interlude()
+        for interleaved_round in due[next(counter)]:
+            interleaved_round()
 
     return call
 
 
-def rehearse_media(resident: Resident, longest_chunk: int) -> None:
+def dry_run_media(loaded_model: LoadedModel, longest_chunk: int) -> None:
     """Uses every kernel and all the workspace that media add to a prefill."""
-    assert resident.media
-    batch = chunk_of(resident, 0, 0, longest_chunk)
-    batch = attrs.evolve(batch, inlay=resident.media.rehearse(batch))
-    with_media(batch, embed(batch, resident.model.embedding))
+    assert loaded_model.media
+    batch = chunk_of(loaded_model, 0, 0, longest_chunk)
+    batch = attrs.evolve(batch, media_embeddings=loaded_model.media.dry_run(batch))
+    with_media(batch, embed(batch, loaded_model.model.embedding))
 
 
-def short_widths(resident: Resident, longest_chunk: int) -> list[int]:
+def short_widths(loaded_model: LoadedModel, longest_chunk: int) -> list[int]:
     """Those of a GPU's short chunks. Longer ones are faster through cuBLAS, though it needs the weights dequantised."""
-    if not (card := resident.device.card):
+    if not (card := loaded_model.device.card):
         return []
-    narrowing = resident.weights.narrowing
-    widths = [8, 32, *fused_prefill_widths(card, narrow=bool(narrowing and narrowing.description))]
+    activation_quant = loaded_model.weights.activation_quant
+    widths = [8, 32, *fused_prefill_widths(card, narrow=bool(activation_quant and activation_quant.description))]
     return widths[: bisect.bisect_left(widths, longest_chunk) + 1]
 
 
 class ShortChunk:
     """A prefill of up to `width` tokens of text, as a CUDA graph: launching its kernels takes longer than they do."""
 
-    def __init__(self, resident: Resident, width: int) -> None:
+    def __init__(self, loaded_model: LoadedModel, width: int) -> None:
         self.width = width
-        self._resident = resident
-        spans = resident.device.scratch("spans", (1,), SPAN)
-        self._batch = Batch(resident.device, resident.table, spans, width, prefill=True, padded=True)
+        self._loaded_model = loaded_model
+        spans = loaded_model.device.scratch("spans", (1,), SPAN)
+        self._batch = Batch(loaded_model.device, loaded_model.table, spans, width, prefill=True, padded=True)
         self._work: Work = self._consume
 
     def prepare(self, as_graph: bool) -> None:
-        device = self._resident.device
+        device = self._loaded_model.device
         device.warm_up(functools.partial(self.run, 0, 0, 1))
         self._work = device.capture(self._consume) if as_graph else self._consume
 
-    def run(self, slot: int, start: int, count: int, interludes: Sequence[Work] = (), use_graph: bool = True) -> None:
-        """With `interludes`, as in `prefill`, the same kernels are launched one by one."""
-        self._resident.device.upload(self._batch.spans, np.array([(slot, start, count, 0)], SPAN))
-        if use_graph and not interludes:
+    def run(
+        self, slot: int, start: int, count: int, interleaved_rounds: Sequence[Work] = (), use_graph: bool = True
+    ) -> None:
+        """With `interleaved_rounds`, as in `prefill`, the same kernels are launched one by one."""
+        self._loaded_model.device.upload(self._batch.spans, np.array([(slot, start, count, 0)], SPAN))
+        if use_graph and not interleaved_rounds:
             self._work()
         else:
-            before_norm = _spread(interludes, _NORMS_A_LAYER * self._resident.layers)
-            _consume(self._resident, attrs.evolve(self._batch, before_norm=before_norm))
+            before_norm = _spread(interleaved_rounds, _NORMS_A_LAYER * self._loaded_model.layers)
+            _consume(self._loaded_model, attrs.evolve(self._batch, before_norm=before_norm))
 
     def _consume(self) -> None:
-        _consume(self._resident, self._batch)
+        _consume(self._loaded_model, self._batch)
 
 
 class Round:
@@ -147,48 +154,50 @@ class Round:
     logits: Projection
     rankings: Tensor
 
-    def __init__(self, resident: Resident, members: Tensor, width: int, drafts: int) -> None:
+    def __init__(self, loaded_model: LoadedModel, members: Tensor, width: int, drafts: int) -> None:
         """`members` is int32 [sequences]: the round's slots, and -1 for padding. It asks each drafter for `drafts`."""
-        device = resident.device
-        self._resident = resident
+        device = loaded_model.device
+        self._loaded_model = loaded_model
         self._members, self._drafts = members, drafts
         # With several slots, a round may run in the middle of another slot's chunk.
-        self._own_scratch = functools.partial(device.separate_scratch, "round " if resident.memory.slots > 1 else "")
+        self._own_scratch = functools.partial(
+            device.separate_scratch, "round " if loaded_model.memory.slots > 1 else ""
+        )
         with self._own_scratch():
-            self.batch = Batch(device, resident.table, device.scratch("spans", members.shape, SPAN), width)
+            self.batch = Batch(device, loaded_model.table, device.scratch("spans", members.shape, SPAN), width)
             self.reports = device.scratch("reports", members.shape, REPORT)
-            words = -(-resident.table.counts.shape[1] // 32)
+            words = -(-loaded_model.table.counts.shape[1] // 32)
             self.masks = device.scratch("token masks", (self.batch.sequences, width, words), np.uint32)
         self.verify: Work = self._verify
-        self.settle: Work = self._settle
+        self.sample_and_draft: Work = self._sample_and_draft
 
     def prepare(self, as_graphs: bool) -> None:
         """To be called while all members are padding."""
-        device = self._resident.device
+        device = self._loaded_model.device
         device.warm_up(self._verify)
         self.verify = device.capture(self._verify) if as_graphs else self._verify
-        device.warm_up(self._settle)
-        self.settle = device.capture(self._settle) if as_graphs else self._settle
+        device.warm_up(self._sample_and_draft)
+        self.sample_and_draft = device.capture(self._sample_and_draft) if as_graphs else self._sample_and_draft
 
     def run_without_graphs(self) -> None:
         """Both halves, for tools that watch each kernel."""
         self._verify()
-        self._settle()
+        self._sample_and_draft()
 
     def _verify(self) -> None:
         """Runs the target over each slot's anchor and drafts."""
         with self._own_scratch():
             begin_round(self.batch, self._members)
-            self._features = _forward(self._resident, self.batch)
-            self.logits = linear(self.batch, self._features.hidden, self._resident.model.head, "logits")
+            self._features = _forward(self._loaded_model, self.batch)
+            self.logits = linear(self.batch, self._features.hidden, self._loaded_model.model.head, "logits")
 
-    def _settle(self) -> None:
+    def _sample_and_draft(self) -> None:
         """Samples every position, keeps the drafts that agree, and drafts again."""
         with self._own_scratch():
             masks = self.masks.view((self.batch.tokens, self.masks.shape[2]))
-            scores = score(self.batch, self.logits, self._resident.token_limit, masks=masks)
+            scores = score(self.batch, self.logits, self._loaded_model.token_limit, masks=masks)
             accept(self.batch, scores.sample(), self.reports)
             self.rankings = scores.rank()
-            for drafter, most in self._resident.drafters.items():
+            for drafter, most in self._loaded_model.drafters.items():
                 drafter.draft(attrs.evolve(self.batch, wanted_drafts=min(self._drafts, most)), self._features)
             end_round(self.batch, self.reports)

@@ -18,7 +18,7 @@ FinishReason = Literal["stop", "length", "context", "cancelled"]
 
 
 @attrs.frozen
-class Thaw:
+class Resume:
     """How a frozen slot goes on."""
 
     forced: tuple[int, ...]  # its next output
@@ -91,7 +91,7 @@ class Request(CachedSequence):
             self.job.constraint.advance(ids)
         self.send(Tokens(tuple(ids), tuple(logprobs)))
 
-    def after_freeze(self) -> FinishReason | Thaw:
+    def after_freeze(self) -> FinishReason | Resume:
         if self._has_stopped:
             return "stop"
         if self.length >= self.limit:
@@ -103,7 +103,7 @@ class Request(CachedSequence):
         self._note_end_of_thinking(replacement or inserted)
         inserted = inserted[: self.limit - self.length]
         self._inserted_until, self.drafts = self.output_length + len(inserted), list(inserted)
-        return Thaw(inserted, replacement[0] if replacement else None)
+        return Resume(inserted, replacement[0] if replacement else None)
 
     def finished(self, reason: FinishReason) -> Finished:
         return Finished(reason, self._statistics)

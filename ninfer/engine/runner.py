@@ -9,12 +9,12 @@ import numpy as np
 
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
-from ninfer.engine.passes import Round, ShortChunk, chunk_of, prefill, rehearse_media, short_widths
+from ninfer.engine.passes import Round, ShortChunk, chunk_of, dry_run_media, prefill, short_widths
 from ninfer.engine.pool import page_runs
 from ninfer.engine.widths import Widths
 from ninfer.errors import CheckpointError
 from ninfer.messages import Constraint, Job, Media
-from ninfer.modeling.build import Resident
+from ninfer.modeling.build import LoadedModel
 from ninfer.modeling.media import runs_of_chunk
 from ninfer.ops.batch import SHORT_PREFILL, Batch
 from ninfer.ops.copies import copy_pieces
@@ -39,15 +39,15 @@ class SavedSequence:
     paged: list[np.ndarray]
 
 
-class Runner:
+class ModelRunner:
     """Nothing here waits for the device, except `save`, `losses`, `prefill_and_rank`, media and some results.
 
     Work runs in order, so a slot or page may be given to another sequence while rounds that use it are in flight.
     """
 
-    def __init__(self, resident: Resident, options: Options) -> None:
-        self.resident = resident
-        self._device, self._table, self._options = resident.device, resident.table, options
+    def __init__(self, loaded_model: LoadedModel, options: Options) -> None:
+        self.loaded_model = loaded_model
+        self._device, self._table, self._options = loaded_model.device, loaded_model.table, options
         slots = options.max_concurrency
         self._members = self._device.allocate(STATE, (slots,), np.int32)
         self._member_slots: Sequence[int] | None = None
@@ -55,26 +55,28 @@ class Runner:
         self._fold: Work = self._run_folds
         # Batches are padded to few sizes and widths, since each pair of them is a graph.
         self._sizes = sorted({min(2**power, slots) for power in range(6)})
-        self.widths = Widths.of(resident.drafters, resident.usual_drafts, options.draft_tokens)
+        self.widths = Widths.of(loaded_model.drafters, loaded_model.usual_drafts, options.draft_tokens)
         self._rounds = {
-            (size, width): Round(resident, self._members[:size], width, self.widths.drafts_after(width))
+            (size, width): Round(loaded_model, self._members[:size], width, self.widths.drafts_after(width))
             for size in self._sizes
             for width in self.widths.for_batch(size)
         }
         self._longest_chunk = min(options.chunk_tokens, self._table.max_context - 1)
-        self._short_chunks = [ShortChunk(resident, width) for width in short_widths(resident, self._longest_chunk)]
+        self._short_chunks = [
+            ShortChunk(loaded_model, width) for width in short_widths(loaded_model, self._longest_chunk)
+        ]
 
     def prepare(self) -> None:
         """Runs every shape of pass once and captures the rounds, so that no request waits for that."""
         longest = self._longest_chunk
         # Short chunks prepare themselves below, but not the head that scoring adds to them.
-        shorter = (8, 32, SHORT_PREFILL) if self.resident.losses else (SHORT_PREFILL,)
+        shorter = (8, 32, SHORT_PREFILL) if self.loaded_model.losses else (SHORT_PREFILL,)
         for count in (longest, *(min(longest, width) for width in shorter)):
-            scored = count if self.resident.losses else 0
-            self._device.warm_up(functools.partial(prefill, self.resident, 0, 0, count, scored))
-        self._device.warm_up(functools.partial(self._rehearse_ranking, longest))
-        if self.resident.media:
-            self._device.warm_up(functools.partial(rehearse_media, self.resident, longest))
+            scored = count if self.loaded_model.losses else 0
+            self._device.warm_up(functools.partial(prefill, self.loaded_model, 0, 0, count, scored))
+        self._device.warm_up(functools.partial(self._dry_run_ranking, longest))
+        if self.loaded_model.media:
+            self._device.warm_up(functools.partial(dry_run_media, self.loaded_model, longest))
         for chunk in self._short_chunks:
             chunk.prepare(as_graph=not self._options.no_cuda_graph)
         if self._device.card:
@@ -83,7 +85,7 @@ class Runner:
         self._set_members([])
         for each in self._rounds.values():
             each.prepare(as_graphs=not self._options.no_cuda_graph)
-        if self.resident.memory.folds and not self._options.no_prefix_reuse:
+        if self.loaded_model.memory.folds and not self._options.no_prefix_reuse:
             self._device.warm_up(self._run_folds)
             self._fold = self._run_folds if self._options.no_cuda_graph else self._device.capture(self._run_folds)
 
@@ -99,7 +101,7 @@ class Runner:
         for name in ("seed", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"):
             record[name] = getattr(sampling, name)
         record["repetition_penalty"] = 0 if sampling.repetition_penalty == 1 else sampling.repetition_penalty
-        record["top_k"] = min(sampling.top_k or 0, self.resident.token_limit)
+        record["top_k"] = min(sampling.top_k or 0, self.loaded_model.token_limit)
         record["forced_acceptance"] = -1 if job.forced_acceptance is None else job.forced_acceptance
         record["top_logprobs"] = -1 if job.top_logprobs is None else job.top_logprobs
         record["stop_tokens"] = [*job.stop_tokens, *[-1] * (MAX_STOP_TOKENS - len(job.stop_tokens))]
@@ -116,21 +118,21 @@ class Runner:
             biases = np.zeros(table.biases.shape[1], np.float32)
             np.add.at(biases, *map(list, zip(*sampling.logit_bias, strict=True)))
             device.upload(table.biases[slot], biases)
-        for drafter, data in zip(self.resident.drafters, prepared, strict=True):
+        for drafter, data in zip(self.loaded_model.drafters, prepared, strict=True):
             drafter.admit(slot, data)
         self.set_positions(slot, job)
 
     def set_positions(self, slot: int, job: Job) -> None:
         """Due after `restore` too, since they are no part of what is saved."""
-        if self.resident.media:
-            self.resident.media.admit(slot, job.media)
+        if self.loaded_model.media:
+            self.loaded_model.media.admit(slot, job.media)
 
     def map_pages(self, slot: int, pages: Sequence[int], first: int) -> None:
         """Enters `pages[first:]` in the slot's page table."""
         self._device.upload(self._table.pages[slot][first : len(pages)], np.array(pages[first:], np.int32))
 
     def resume(self, slot: int, tokens: int, forced: Sequence[int], limit: int) -> None:
-        """Thaws a slot that froze with this many tokens, and has it output `forced` next."""
+        """Resumes a slot that froze with this many tokens, and has it output `forced` next."""
         known = tokens + len(forced)
         if forced:
             self._device.upload(self._table.history[slot][tokens:known], np.array(forced, np.int32))
@@ -149,13 +151,13 @@ class Runner:
         self._fold()
 
     def save(self, slot: int, pages: Sequence[int]) -> SavedSequence:
-        download, memory, runs = self._device.download, self.resident.memory, page_runs(pages)
+        download, memory, runs = self._device.download, self.loaded_model.memory, page_runs(pages)
         paged = [np.concatenate([download(pool[run.start : run.stop]) for run in runs]) for pool in memory.paged]
         return SavedSequence([download(state[slot]) for state in memory.fixed], paged)
 
     def restore(self, slot: int, pages: Sequence[int], saved: SavedSequence) -> None:
         """Into any slot, and into at least as many pages as were saved."""
-        upload, memory = self._device.upload, self.resident.memory
+        upload, memory = self._device.upload, self.loaded_model.memory
         for state, values in zip(memory.fixed, saved.fixed, strict=True):
             upload(state[slot], values)
         for pool, values in zip(memory.paged, saved.paged, strict=True):
@@ -168,28 +170,32 @@ class Runner:
 
     def encode_media(self, slot: int, start: int, count: int, media: Sequence[Media]) -> Iterator[None]:
         """Encodes what a chunk needs, in steps. Rounds may run between them, and no chunk may."""
-        if self.resident.media and runs_of_chunk(media, start, count):
-            yield from self.resident.media.encode(chunk_of(self.resident, slot, start, count), slot, start, media)
+        if self.loaded_model.media and runs_of_chunk(media, start, count):
+            yield from self.loaded_model.media.encode(
+                chunk_of(self.loaded_model, slot, start, count), slot, start, media
+            )
 
     def prefill(
-        self, slot: int, start: int, count: int, media: Sequence[Media] = (), interludes: Sequence[Work] = ()
+        self, slot: int, start: int, count: int, media: Sequence[Media] = (), interleaved_rounds: Sequence[Work] = ()
     ) -> Callable[[], float]:
         """The result waits for the chunk to end. `media` are the whole prompt's, and any left to encode wait here.
 
-        `interludes` are called between the layers of a long chunk, and may run rounds of other slots.
+        `interleaved_rounds` are called between the layers of a long chunk, and may run rounds of other slots.
         """
         if not runs_of_chunk(media, start, count) and (short := self._short_chunk_for(count)):
-            return self._device.timed(lambda: short.run(slot, start, count, interludes))
-        return self._device.timed(lambda: prefill(self.resident, slot, start, count, 0, media, interludes))
+            return self._device.timed(lambda: short.run(slot, start, count, interleaved_rounds))
+        return self._device.timed(lambda: prefill(self.loaded_model, slot, start, count, 0, media, interleaved_rounds))
 
-    def prefill_and_rank(self, slot: int, start: int, count: int, job: Job, interludes: Sequence[Work]) -> np.ndarray:
+    def prefill_and_rank(
+        self, slot: int, start: int, count: int, job: Job, interleaved_rounds: Sequence[Work]
+    ) -> np.ndarray:
         """Runs a chunk as `prefill` does, and waits for it. Returns RANKING [count], of the token after each."""
         rankings: list[Tensor] = []
 
         def rank(batch: Batch, hidden: Tensor) -> None:
             rankings.append(self._rank_prompt(batch, hidden, slot, job.prompt_logprobs or 0))
 
-        prefill(self.resident, slot, start, count, 0, job.media, interludes, rank)
+        prefill(self.loaded_model, slot, start, count, 0, job.media, interleaved_rounds, rank)
         return self._device.download(rankings[0])
 
     def prefill_without_graphs(self, slot: int, start: int, count: int) -> None:
@@ -197,23 +203,23 @@ class Runner:
         if short := self._short_chunk_for(count):
             short.run(slot, start, count, use_graph=False)
         else:
-            prefill(self.resident, slot, start, count)
+            prefill(self.loaded_model, slot, start, count)
 
     def losses(self, tokens: Sequence[int], first: int) -> np.ndarray:
         """The negative log-probability of each of `tokens[first:]`, given those before it.
 
         It takes slot 0 and the first pages for itself, and needs a plan that was made for scoring.
         """
-        assert self.resident.losses and 0 < first < len(tokens)
-        if max(tokens) >= self.resident.token_limit:
+        assert self.loaded_model.losses and 0 < first < len(tokens)
+        if max(tokens) >= self.loaded_model.token_limit:
             raise CheckpointError(f"the tokenizer gives the id {max(tokens)}, which the model lacks; use its own")
         self.map_pages(0, range(-(-len(tokens) // PAGE_TOKENS)), 0)
         self._device.upload(self._table.history[0][: len(tokens)], np.array(tokens, np.int32))
         inputs, chunk = len(tokens) - 1, self._options.chunk_tokens
         for start in range(0, inputs, chunk):
             end = min(start + chunk, inputs)
-            prefill(self.resident, 0, start, end - start, scored=max(0, end - max(start, first - 1)))
-        return self._device.download(self.resident.losses[first - 1 : inputs])
+            prefill(self.loaded_model, 0, start, end - start, scored=max(0, end - max(start, first - 1)))
+        return self._device.download(self.loaded_model.losses[first - 1 : inputs])
 
     def round_of(self, sequences: int, width: int) -> Round:
         """`width` is one of `widths.for_batch(sequences)`."""
@@ -237,27 +243,27 @@ class Runner:
 
     def end_round(self, shape: Round, started: Callable[[], float], ranked: bool) -> Callable[[], RoundResult]:
         """Queues the second half. The result waits for it."""
-        ended = self._device.timed(shape.settle)
+        ended = self._device.timed(shape.sample_and_draft)
         reports = self._device.download_later(shape.reports)
         rankings = self._device.download_later(_by_sequence(shape)) if ranked else lambda: None
         return lambda: RoundResult(reports(), rankings(), started() + ended())
 
     def _rank_prompt(self, batch: Batch, hidden: Tensor, slot: int, alternatives: int) -> Tensor:
-        resident = self.resident
+        loaded_model = self.loaded_model
         history = self._table.history[slot]
-        return rank_prompt(batch, hidden, resident.model.head, history, resident.token_limit, alternatives)
+        return rank_prompt(batch, hidden, loaded_model.model.head, history, loaded_model.token_limit, alternatives)
 
-    def _rehearse_ranking(self, longest: int) -> None:
+    def _dry_run_ranking(self, longest: int) -> None:
         """Uses the kernels and the workspace that `prefill_and_rank` adds, on whatever the last pass has left."""
         ranking_buffers(self._device, longest)
-        batch = chunk_of(self.resident, 0, 0, min(longest, SHORT_PREFILL))
-        self._rank_prompt(batch, batch.activations("normed", self.resident.model.head.columns), 0, 0)
+        batch = chunk_of(self.loaded_model, 0, 0, min(longest, SHORT_PREFILL))
+        self._rank_prompt(batch, batch.activations("normed", self.loaded_model.model.head.columns), 0, 0)
 
     def _short_chunk_for(self, count: int) -> ShortChunk | None:
         return next((chunk for chunk in self._short_chunks if count <= chunk.width), None)
 
     def _run_folds(self) -> None:
-        for fold in self.resident.memory.folds:
+        for fold in self.loaded_model.memory.folds:
             fold(self._to_fold)
 
     def _set_members(self, slots: Sequence[int]) -> None:

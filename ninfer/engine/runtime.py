@@ -11,11 +11,11 @@ import attrs
 
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.engine.cache.tree import keys_of
-from ninfer.engine.loop import Loop
+from ninfer.engine.loop import EngineCore
 from ninfer.engine.meters import JobMeter, Occupancy, Totals
 from ninfer.engine.pool import Pool
 from ninfer.engine.request import Request
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.errors import ContextLengthError, EngineStoppedError, OptionError, PromptError, QueueFullError
 from ninfer.messages import Failed, Finished, Job, Update
 from ninfer.options import Options
@@ -26,7 +26,7 @@ log = logging.getLogger("ninfer")
 _IDLE_SECONDS = 0.25  # between steps while nothing runs, if there is a context store to look after
 
 
-class Ticket:
+class RequestHandle:
     """A submitted job. Its updates end with Finished or Failed."""
 
     def __init__(self, updates: "queue.SimpleQueue[Update]", cancel: Callable[[], None]) -> None:
@@ -46,14 +46,14 @@ class Ticket:
             yield update
 
 
-class Runtime:
-    def __init__(self, runner: Runner, options: Options, cache: CacheSetup) -> None:
-        self.resident = runner.resident
-        self._loop = Loop(runner, options, cache)
+class EngineThread:
+    def __init__(self, runner: ModelRunner, options: Options, cache: CacheSetup) -> None:
+        self.loaded_model = runner.loaded_model
+        self._loop = EngineCore(runner, options, cache)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._reuses_prefixes = bool(self.resident.memory.paged) and not options.no_prefix_reuse
-        if archive := self._loop.cache.archive:
-            archive.wake = self._wake
+        self._reuses_prefixes = bool(self.loaded_model.memory.paged) and not options.no_prefix_reuse
+        if disk_tier := self._loop.cache.disk_tier:
+            disk_tier.wake = self._wake
         self._capacity = options.max_concurrency + options.max_pending_requests
         self._totals = Totals()
         self._lock = threading.Lock()  # guards the two fields below
@@ -62,7 +62,7 @@ class Runtime:
         self._thread = threading.Thread(target=self._run, name="ninfer engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> Ticket:
+    def submit(self, job: Job) -> RequestHandle:
         """Refuses at once a job that cannot run, or for which the queue has no room."""
         self._check(job)
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
@@ -75,7 +75,7 @@ class Runtime:
                     self._held -= 1
             updates.put(update)
 
-        max_context = self.resident.table.max_context
+        max_context = self.loaded_model.table.max_context
         request = Request(
             prompt_length=len(job.prompt),
             limit=min(max_context, len(job.prompt) + (job.max_new or max_context)),
@@ -83,14 +83,14 @@ class Runtime:
             keys=keys_of(job.prompt, job.media) if self._reuses_prefixes else b"",
             boundaries=job.boundaries,
             turns=job.turns,
-            prepared=[drafter.prepare(job.prompt) for drafter in self.resident.drafters],
+            prepared=[drafter.prepare(job.prompt) for drafter in self.loaded_model.drafters],
             send=send,
         )
         with self._lock:
             self.require_room()
             self._held += 1
             self._commands.put(lambda: self._loop.add(request))
-        return Ticket(updates, lambda: self._commands.put(lambda: self._loop.cancel(request)))
+        return RequestHandle(updates, lambda: self._commands.put(lambda: self._loop.cancel(request)))
 
     def require_room(self, on_their_way: int = 0) -> None:
         """Raises what `submit` would raise for any job, once so many others had been submitted."""
@@ -108,8 +108,8 @@ class Runtime:
 
     def occupancy(self) -> Occupancy:
         """Read while the engine works on, so the figures may be a step apart."""
-        scheduler, cache, page_bytes = self._loop.scheduler, self._loop.cache, self.resident.memory.page_bytes
-        ram, disk = cache.shelves.ram.pool, cache.archive.disk.pool if cache.archive else Pool(0)
+        scheduler, cache, page_bytes = self._loop.scheduler, self._loop.cache, self.loaded_model.memory.page_bytes
+        ram, disk = cache.tiers.ram.pool, cache.disk_tier.disk.pool if cache.disk_tier else Pool(0)
         running, waiting = scheduler.running.copy(), scheduler.waiting.copy()
         prefilling = sum(bool(request.unprefilled) for request in running)
         paused = sum(request.started_at is not None for request in waiting)
@@ -118,8 +118,8 @@ class Runtime:
             decoding=len(running) - prefilling,
             waiting=len(waiting) - paused,
             paused=paused,
-            used_pages=scheduler.pool.used - cache.shelves.gpu.evictable,
-            cached_pages=cache.shelves.gpu.evictable,
+            used_pages=scheduler.pool.used - cache.tiers.gpu.evictable,
+            cached_pages=cache.tiers.gpu.evictable,
             pages=scheduler.pool.size,
             ram_bytes=ram.used * page_bytes,
             ram_capacity_bytes=ram.size * page_bytes,
@@ -142,7 +142,7 @@ class Runtime:
         raise EngineStoppedError(*self._stopped.args)
 
     def memory_in_use(self) -> int | None:
-        return self.resident.device.memory_in_use()
+        return self.loaded_model.device.memory_in_use()
 
     def close(self) -> None:
         """Fails the requests that remain, writes the context store, and frees the device's memory."""
@@ -154,7 +154,7 @@ class Runtime:
         self._commands.put(lambda: None)
 
     def _check(self, job: Job) -> None:
-        table = self.resident.table
+        table = self.loaded_model.table
         if not job.prompt:
             raise PromptError("the prompt is empty")
         if len(job.prompt) >= table.max_context:
@@ -181,24 +181,24 @@ class Runtime:
             self._stopped = self._stopped or reason
 
     def _run(self) -> None:
-        device, archive = self.resident.device, self._loop.cache.archive
+        device, disk_tier = self.loaded_model.device, self._loop.cache.disk_tier
         try:
             device.attach_thread()
             while not self._stopped:
                 if self._loop.idle:
                     with contextlib.suppress(queue.Empty):
-                        self._commands.get(timeout=_IDLE_SECONDS if archive else None)()
+                        self._commands.get(timeout=_IDLE_SECONDS if disk_tier else None)()
                 self._take_commands()
                 self._loop.step()
             self._fail_the_rest()
-            if archive:
-                archive.flush()
+            if disk_tier:
+                disk_tier.flush()
         except BaseException as error:  # whatever ends this thread, nobody may be left waiting for it
             log.debug("the engine failed", exc_info=True)
             self._stop(EngineStoppedError(f"the engine failed and must be started again: {error}"))
             self._fail_the_rest()
-        if archive:
-            archive.close()
+        if disk_tier:
+            disk_tier.close()
         device.close()
 
     def _fail_the_rest(self) -> None:

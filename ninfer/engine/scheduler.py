@@ -95,7 +95,7 @@ class Scheduler(Generic[S]):
         sequence.pages += self.pool.take(count)
         return count
 
-    def pause_youngest(self) -> None:
+    def preempt_youngest(self) -> None:
         sequence = self.running[-1]
         self.remove(sequence)
         self.waiting.appendleft(sequence)

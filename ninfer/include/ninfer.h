@@ -42,7 +42,7 @@ INLINE void prefetch(const void* from, Count bytes) {
 }
 
 // The bits of the nearest float with so many bits of mantissa and exponent, for a finite x within its range.
-INLINE uint32_t narrow_float(float x, int mantissa, int exponent) {
+INLINE uint32_t lowbit_float(float x, int mantissa, int exponent) {
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
   const int lowest = 2 - (1 << (exponent - 1)), power = MAX((int)(bits >> 23 & 255) - 127, lowest);

@@ -72,7 +72,7 @@ struct List {
 
 // Some blocks of a matmul, from FIRST_BLOCK on. Each has BLOCK_TILES of a segment's tiles, from its FIRST_TILE on.
 template <typename Segment_, int FIRST_BLOCK_, int BLOCKS_, int FIRST_TILE_, int BLOCK_TILES_>
-struct Share {
+struct BlockRange {
   using Weights = Segment_;
   static constexpr int FIRST_BLOCK = FIRST_BLOCK_, BLOCKS = BLOCKS_, FIRST_TILE = FIRST_TILE_, BLOCK_TILES = BLOCK_TILES_;
 };

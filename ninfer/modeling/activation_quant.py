@@ -13,9 +13,9 @@ from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.ops.linear.lowbit.op import choose_row_scales
 from ninfer.options import Options
 from ninfer.weights import quantize as packing
-from ninfer.weights.activation_formats import FP8, NARROW_FORMATS, NarrowFormat, NarrowRows
+from ninfer.weights.activation_formats import FP8, LOWBIT_FORMATS, LowbitFormat, LowbitRows
 from ninfer.weights.format import ROW_SCALES, TILE_ROWS
-from ninfer.weights.matrix import WEIGHTS, Matrix, Part
+from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart
 from ninfer.weights.tensors import as_packed
 
 log = logging.getLogger("ninfer")
@@ -27,25 +27,25 @@ _TOLERANCE = 0.02
 
 
 @attrs.define
-class Narrowing:
-    format: NarrowFormat
+class ActivationQuant:
+    format: LowbitFormat
     asked_for: bool  # otherwise it takes only the matrices that the checkpoint was calibrated for
-    _matrices: dict[Matrix, Sequence[Part]] = attrs.field(factory=dict)  # each with its narrow parts
+    _matrices: dict[Matrix, Sequence[MatrixPart]] = attrs.field(factory=dict)  # each with its narrow parts
 
     @classmethod
-    def choose(cls, options: Options, device: Device) -> "Narrowing | None":
+    def choose(cls, options: Options, device: Device) -> "ActivationQuant | None":
         """None keeps 16 bits."""
         name, card = options.prefill_activations, device.card
         capability = 0 if card is None else min(card.capability, 86) if options.portable_kernels else card.capability
         if name is None:
             return cls(FP8, asked_for=False) if capability in FP8.capabilities else None
-        if name not in NARROW_FORMATS:
+        if name not in LOWBIT_FORMATS:
             return None
-        wanted = NARROW_FORMATS[name]
+        wanted = LOWBIT_FORMATS[name]
         if device.native:
             raise OptionError(f"{_FLAG} {name} is for GPUs; drop it, or measure its cost with --device numpy")
         if card and card.capability not in wanted.capabilities:
-            others = " or ".join(each.name for each in NARROW_FORMATS.values() if capability in each.capabilities)
+            others = " or ".join(each.name for each in LOWBIT_FORMATS.values() if capability in each.capabilities)
             raise OptionError(f"{_FLAG} {name} needs {wanted.cards}, and the {card.name} lacks it; use {others}")
         if card and capability not in wanted.capabilities:
             raise OptionError(f"{_FLAG} {name} conflicts with --portable-kernels; drop one of them, or use int8")
@@ -58,17 +58,17 @@ class Narrowing:
             return None
         return self.format.name if self.asked_for else f"{self.format.name} where calibrated"
 
-    def bind(self, device: Device, matrix: Matrix, parts: Sequence[Part], sensitive: Collection[str]) -> Matrix:
+    def bind(self, device: Device, matrix: Matrix, parts: Sequence[MatrixPart], sensitive: Collection[str]) -> Matrix:
         """The matrix, with narrow rows up to the first part that must keep 16 bits."""
-        narrow = list(itertools.takewhile(lambda part: part.role not in sensitive and self._takes(part), parts))
-        if not narrow or (matrix.layout.paired and len(narrow) < len(parts)):
+        lowbit = list(itertools.takewhile(lambda part: part.role not in sensitive and self._takes(part), parts))
+        if not lowbit or (matrix.layout.paired and len(lowbit) < len(parts)):
             return matrix
-        rows = sum(part.tiles * TILE_ROWS if device.card else part.source.shape[0] for part in narrow)
+        rows = sum(part.tiles * TILE_ROWS if device.card else part.source.shape[0] for part in lowbit)
         # Only weights that are in that 4-bit format already: any others would lose far more than their activations.
-        too_narrow = self.format.grouped and any(part.format.name != self.format.name for part in narrow)
+        too_few_bits = self.format.grouped and any(part.format.name != self.format.name for part in lowbit)
         scales = device.allocate(WEIGHTS, (rows,), np.float32)
-        matrix = attrs.evolve(matrix, narrow=NarrowRows(FP8 if too_narrow else self.format, scales))
-        self._matrices[matrix] = narrow
+        matrix = attrs.evolve(matrix, lowbit=LowbitRows(FP8 if too_few_bits else self.format, scales))
+        self._matrices[matrix] = lowbit
         return matrix
 
     def require_use(self) -> None:
@@ -80,7 +80,7 @@ class Narrowing:
                 f"use {_FLAG} fp8, or --weights {name} on a dense model"
             )
 
-    def rehearse(self, device: Device) -> None:
+    def dry_run(self, device: Device) -> None:
         """Shows a dry device the kernels and workspace of `start`."""
         for matrix in self._one_of_each_kind() if device.card else ():
             run_sample(device, matrix)
@@ -103,13 +103,13 @@ class Narrowing:
         elif self._matrices and self.format.grouped and device.card:
             log.warning("%s %s passes its check here, but its authors never ran it on a card", _FLAG, self.format.name)
 
-    def _takes(self, part: Part) -> bool:
+    def _takes(self, part: MatrixPart) -> bool:
         if part.role.partition(".")[0] in _WIDE_ROLES:
             return False
         return self.asked_for or bool((packed := as_packed(part.source, part.format)) and packed.calibrated)
 
-    def _rows(self) -> dict[Matrix, NarrowRows]:
-        return {matrix: matrix.narrow for matrix in self._matrices if matrix.narrow}
+    def _rows(self) -> dict[Matrix, LowbitRows]:
+        return {matrix: matrix.lowbit for matrix in self._matrices if matrix.lowbit}
 
     def _one_of_each_kind(self) -> list[Matrix]:
         return list({(matrix.layout, rows.count): matrix for matrix, rows in self._rows().items()}.values())
@@ -125,12 +125,12 @@ class Narrowing:
         return None
 
 
-def _define_row_scales(matrix: Matrix, parts: Sequence[Part]) -> None:
-    assert matrix.narrow
+def _define_row_scales(matrix: Matrix, parts: Sequence[MatrixPart]) -> None:
+    assert matrix.lowbit
     for part in parts:
         packed = packing.pack(part.source, part.format, part.peak or packing.lazy_peak([part.source]))
         for slab in packing.float_slabs(part.source):
             own = packed.planes(slab.start, slab.stop)[ROW_SCALES] if part.format.has_row_scales else np.ones(len(slab))
             first = matrix.parts[part.role][slab.start]
             rows = slice(first, first + len(slab))
-            matrix.narrow.scales.array[rows] = matrix.narrow.format.row_scales(matrix.data.array[rows], own)
+            matrix.lowbit.scales.array[rows] = matrix.lowbit.format.row_scales(matrix.data.array[rows], own)

@@ -10,13 +10,13 @@ from ninfer.checkpoint import Checkpoint, StoredTensor
 from ninfer.devices.device import ON_HOST, Device
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError
-from ninfer.modeling.activation_quant import Narrowing
+from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.ops.norm.op import Norm
 from ninfer.weights.format import Placement, WeightFormat, WeightScheme
-from ninfer.weights.matrix import WEIGHTS, Matrix, Part, allocate_matrix
+from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart, allocate_matrix
 from ninfer.weights.quantize import shared_peaks
 from ninfer.weights.tensors import RandomTensor, select_rows, stack_rows
-from ninfer.weights.upload import fill_part, fill_table, rehearse_fill
+from ninfer.weights.upload import dry_run_fill, fill_part, fill_table
 
 
 @attrs.frozen
@@ -40,7 +40,7 @@ class Load:
     name: str
     nbytes: int  # as bfloat16, for progress
     run: Callable[[], None]
-    rehearse: Callable[[], None] = lambda: None
+    dry_run: Callable[[], None] = lambda: None
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +55,7 @@ class Weights:
     random: bool
     role_formats: Mapping[str, str] = attrs.field(factory=dict)  # these overrule the scheme, except in drafters
     embedding_on_host: bool = False
-    narrowing: Narrowing | None = None  # never for drafters
+    activation_quant: ActivationQuant | None = None  # never for drafters
     in_drafter: bool = False
     loads: list[Load] = attrs.field(factory=list)
     matrices: dict[Matrix, float] = attrs.field(factory=dict)  # each with the share of it that one token reads
@@ -107,13 +107,13 @@ class Weights:
             formats[role] = self.find_format(name)
         peaks = shared_peaks([(tensor.stored, formats[role]) for role, tensor in parts.items()])
         bound = {
-            Part(role, tensor.stored, formats[role], peak): tensor.name
+            MatrixPart(role, tensor.stored, formats[role], peak): tensor.name
             for (role, tensor), peak in zip(parts.items(), peaks, strict=True)
         }
         purpose = ON_HOST if self.embedding_on_host and "embedding" in parts else WEIGHTS
         matrix = allocate_matrix(self.device, list(bound), gated, purpose)
-        if self.narrowing and not self.in_drafter:
-            matrix = self.narrowing.bind(self.device, matrix, list(bound), as_stored)
+        if self.activation_quant and not self.in_drafter:
+            matrix = self.activation_quant.bind(self.device, matrix, list(bound), as_stored)
         if self.matrices and share_read == 1 and "embedding" not in parts:  # models bind in the order of use
             next(reversed(self.matrices)).following.append(matrix)
         self.matrices[matrix] = share_read
@@ -161,22 +161,22 @@ class Weights:
                 ) from None
             done += load.nbytes
             progress(done, total)
-        if self.narrowing:
-            self.narrowing.start(self.device)
+        if self.activation_quant:
+            self.activation_quant.start(self.device)
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Shows a dry device the kernels and workspace of `load`."""
         for load in self.loads:
-            load.rehearse()
-        if self.narrowing:
-            self.narrowing.rehearse(self.device)
+            load.dry_run()
+        if self.activation_quant:
+            self.activation_quant.dry_run(self.device)
 
     @property
     def prefill_activations(self) -> str | None:
         """In words, if they are narrower than 16 bits. Loading may change that."""
-        return self.narrowing.description if self.narrowing else None
+        return self.activation_quant.description if self.activation_quant else None
 
-    def _matrix_load(self, name: str, matrix: Matrix, part: Part) -> Load:
+    def _matrix_load(self, name: str, matrix: Matrix, part: MatrixPart) -> Load:
         rows, columns = part.source.shape
         arguments = self.device, matrix, part
-        return Load(name, 2 * rows * columns, lambda: fill_part(*arguments), lambda: rehearse_fill(*arguments))
+        return Load(name, 2 * rows * columns, lambda: fill_part(*arguments), lambda: dry_run_fill(*arguments))

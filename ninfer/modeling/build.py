@@ -9,12 +9,12 @@ from ninfer.checkpoint import Checkpoint
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
 from ninfer.errors import OptionError
-from ninfer.modeling.activation_quant import Narrowing
+from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.modeling.architecture import Architecture, Model, ModelInfo
 from ninfer.modeling.audit import Audit
 from ninfer.modeling.binder import Weights
 from ninfer.modeling.drafter import DraftContext, Drafter, Proposer, Vocabulary
-from ninfer.modeling.media import MediaFeed, SeeingArchitecture
+from ninfer.modeling.media import MediaFeed, MultimodalArchitecture
 from ninfer.modeling.memory import SequenceMemory
 from ninfer.modeling.preset import Preset
 from ninfer.ops.attention.kv_codec import KvCodec
@@ -25,7 +25,7 @@ from ninfer.weights.format import WeightFormat, WeightScheme
 
 
 @attrs.frozen(kw_only=True)
-class Resident:
+class LoadedModel:
     device: Device
     model: Model
     layers: int
@@ -42,7 +42,7 @@ class Resident:
 
 
 @attrs.frozen(kw_only=True)
-class Blueprint:
+class ModelSpec:
     """The plugins and sizes that start-up settled on."""
 
     options: Options
@@ -71,7 +71,7 @@ class Blueprint:
             for proposer, drafts in self.proposers
         ]  # fmt: skip
 
-    def build(self, device: Device, vocabulary: Vocabulary | None) -> Resident:
+    def build(self, device: Device, vocabulary: Vocabulary | None) -> LoadedModel:
         """Allocates and binds everything, and reads no weights."""
         options = self.options
         random = options.random_weights or isinstance(self.checkpoint, Preset)
@@ -84,7 +84,7 @@ class Blueprint:
             scheme=self.scheme,
             role_formats=self.role_formats,
             embedding_on_host=options.embedding_on_host,
-            narrowing=Narrowing.choose(options, device),
+            activation_quant=ActivationQuant.choose(options, device),
             random=random,
         )
         max_width = 1 + max(self.most_drafts, default=0)
@@ -94,8 +94,8 @@ class Blueprint:
         sizes = options.max_concurrency, self.pages, self.max_context, max_width
         memory = SequenceMemory(device, *sizes, self.find_codec(options.kv_dtype), stored_width)
         model = self.architecture.build(weights, memory)
-        if weights.narrowing:
-            weights.narrowing.require_use()
+        if weights.activation_quant:
+            weights.activation_quant.require_use()
         if model.embedding is model.head:
             self._refuse_separate_embedding()
         shares = {**weights.matrices, model.embedding: 0.0, model.head: 1.0}  # a tied head is read whole
@@ -122,7 +122,7 @@ class Blueprint:
             shifts = RotaryShifts.allocate(device, memory.slots, self.max_context)
             table, media = attrs.evolve(table, shifts=shifts), self._media_feed(weights, shifts, model)
         audit.require_all_used(self.architecture, model)
-        return Resident(
+        return LoadedModel(
             device=device,
             model=model,
             layers=self.info.layers,
@@ -139,7 +139,7 @@ class Blueprint:
         )
 
     def _media_feed(self, weights: Weights, shifts: RotaryShifts, model: Model) -> MediaFeed:
-        if not isinstance(self.architecture, SeeingArchitecture):
+        if not isinstance(self.architecture, MultimodalArchitecture):
             raise OptionError(f"{self.info.name} reads only text; drop --vision")
         encoder = self.architecture.build_encoder(weights, self.options.max_media_tokens)
         cache_bytes = (self.options.media_cache_mib << 20) // 2  # the other half keeps decoded files

@@ -10,7 +10,7 @@ from ninfer.devices.tensor import Tensor
 from ninfer.lru import LruCache
 from ninfer.messages import Clip, Media, Picture
 from ninfer.modeling.binder import Weights
-from ninfer.ops.batch import Batch, Inlay
+from ninfer.ops.batch import Batch, MediaEmbeddings
 from ninfer.ops.slots import RotaryShifts
 
 
@@ -32,7 +32,7 @@ class Encoder(Protocol):
 
 
 @runtime_checkable
-class SeeingArchitecture(Protocol):
+class MultimodalArchitecture(Protocol):
     """An Architecture that --vision works with. Its model, and drafters that embed a prompt, call `with_media`."""
 
     def build_encoder(self, weights: Weights, max_tokens: int) -> Encoder:
@@ -68,37 +68,41 @@ class MediaFeed:
                 cached = self._cache.get(clip.digest)
                 held[clip.digest] = (yield from self._encode_clip(batch, clip)) if cached is None else cached
 
-    def inlay(self, batch: Batch, slot: int, start: int, media: Sequence[Media]) -> Inlay | None:
+    def media_embeddings(self, batch: Batch, slot: int, start: int, media: Sequence[Media]) -> MediaEmbeddings | None:
         """For the same chunk. Whatever `encode` has not done yet is done here, and waited for."""
         end, filled = start + batch.tokens + 1, 0
         if not (wanted := runs_of_chunk(media, start, batch.tokens)):
             return None
         for _ in self.encode(batch, slot, start, media):
             pass
-        inlay, sources, held = self._inlay_for(batch), np.full(end - start, -1, np.int32), self._held.pop(slot)
+        media_embeddings, sources, held = (
+            self._media_embeddings_for(batch),
+            np.full(end - start, -1, np.int32),
+            self._held.pop(slot),
+        )
         for run in wanted:
             first, stop = max(start, run.start), min(end, run.start + run.tokens)
             picture: Picture = run.payload
             rows = held[picture.clip.digest][picture.number, first - run.start : stop - run.start]
-            self._device.upload(inlay.rows[filled : filled + len(rows)], rows)
+            self._device.upload(media_embeddings.rows[filled : filled + len(rows)], rows)
             sources[first - start : stop - start] = np.arange(filled, filled := filled + len(rows))
         if stop == end or picture.number + 1 < len(picture.clip.pixels):
             self._held[slot] = {picture.clip.digest: held[picture.clip.digest]}
-        self._device.upload(inlay.sources, sources)
-        return inlay
+        self._device.upload(media_embeddings.sources, sources)
+        return media_embeddings
 
-    def rehearse(self, batch: Batch) -> Inlay:
-        """Runs all that `inlay` can for such a chunk, and gives one that replaces nothing."""
+    def dry_run(self, batch: Batch) -> MediaEmbeddings:
+        """Runs all that `media_embeddings` can for such a chunk, and gives one that replaces nothing."""
         for _ in self.encoder.encode(batch, self.encoder.sample()):
             pass
-        inlay = self._inlay_for(batch)
-        self._device.upload(inlay.sources, np.full(inlay.sources.shape, -1, np.int32))
-        return inlay
+        media_embeddings = self._media_embeddings_for(batch)
+        self._device.upload(media_embeddings.sources, np.full(media_embeddings.sources.shape, -1, np.int32))
+        return media_embeddings
 
-    def _inlay_for(self, batch: Batch) -> Inlay:
+    def _media_embeddings_for(self, batch: Batch) -> MediaEmbeddings:
         device, count = self._device, batch.tokens + 1
         rows = device.scratch("media embeddings", (count, self._features), device.activation_dtype)
-        return Inlay(device.scratch("media sources", (count,), np.int32), rows)
+        return MediaEmbeddings(device.scratch("media sources", (count,), np.int32), rows)
 
     def _encode_clip(self, batch: Batch, clip: Clip) -> Generator[None, None, np.ndarray]:
         """Returns [pictures, tokens, features]."""

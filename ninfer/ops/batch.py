@@ -22,7 +22,7 @@ class LiveSpan(NamedTuple):
     rows: slice  # of the batch's tensors
 
 
-class Inlay(NamedTuple):
+class MediaEmbeddings(NamedTuple):
     """The embeddings of media in a chunk of a prompt, and in the token after it, which a drafter may read."""
 
     sources: Tensor  # int32 [tokens + 1]: the row that replaces each token's embedding, or -1
@@ -45,7 +45,7 @@ class Batch:
     prefill: bool = False
     padded: bool = False  # a short chunk, padded to the width of its graph
     end: int | None = None  # the position after its last token, if the host knows it
-    inlay: Inlay | None = None
+    media_embeddings: MediaEmbeddings | None = None
     before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
     wanted_drafts: int = 0  # in `Drafter.draft`: how many the next round is likely to verify
 

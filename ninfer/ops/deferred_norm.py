@@ -9,7 +9,7 @@ PART_FEATURES = 128  # that one warp sums the squares of
 
 
 @attrs.frozen
-class Unscaled:
+class DeferredNorm:
     """Activations that have yet to be divided by each token's root mean square. Only for a GPU's decode matmuls.
 
     A matmul can divide its sums instead. The norm's blocks then need nothing from each other, so many share a token.
@@ -20,16 +20,16 @@ class Unscaled:
     epsilon: float
 
 
-MatmulInput = Tensor | Unscaled
+MatmulInput = Tensor | DeferredNorm
 
 
 def square_parts(x: MatmulInput) -> int:
-    return x.squares.shape[1] if isinstance(x, Unscaled) else 0
+    return x.squares.shape[1] if isinstance(x, DeferredNorm) else 0
 
 
 def input_arguments(x: MatmulInput) -> tuple[Argument, ...]:
     """For a kernel: the activations, the squares and epsilon."""
-    return (x.tensor, x.squares, x.epsilon) if isinstance(x, Unscaled) else (x, None, 0.0)
+    return (x.tensor, x.squares, x.epsilon) if isinstance(x, DeferredNorm) else (x, None, 0.0)
 
 
 def plain(x: MatmulInput) -> Tensor:

@@ -1,5 +1,5 @@
 // One block for each token. Copies row sources[token] of `rows`, unless that is negative. Both have FEATURES columns.
-KERNEL(256) inlay_rows(const int* sources, const bf16* rows, float* out) {
+KERNEL(256) place_media_rows(const int* sources, const bf16* rows, float* out) {
   release_next();
   await_previous();
   const int source = sources[blockIdx.x];

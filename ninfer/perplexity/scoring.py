@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.errors import GenerationError
 from ninfer.perplexity.corpus import Stream
 
@@ -30,7 +30,7 @@ def windows(tokens: int, context: int, stride: int) -> list[Window]:
 
 
 def score_streams(
-    runner: Runner,
+    runner: ModelRunner,
     streams: Mapping[Stream, Sequence[int]],
     context: int,
     stride: int,

@@ -13,13 +13,22 @@ from ninfer.engine.cache.opening import CacheSetup
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 from ninfer.plan.choice import choose
-from ninfer.plan.footprint import DRIVER, rehearse
+from ninfer.plan.footprint import DRIVER, dry_run
 from ninfer.plan.residency import UNUSED_DRAFTER, DoesNotFitError, ResidencyPlan, gpu_index
-from ninfer.plan.savings import Lever, Survey, alternatives
+from ninfer.plan.savings import FitReport, MemorySaving, alternatives
 from ninfer.plan.sizing import fit_memory, grown_width
 from ninfer.registry import Registry
 
-__all__ = ["DRIVER", "DoesNotFitError", "Lever", "ResidencyPlan", "Survey", "find_card", "gpu_index", "resolve"]
+__all__ = [
+    "DRIVER",
+    "DoesNotFitError",
+    "FitReport",
+    "MemorySaving",
+    "ResidencyPlan",
+    "find_card",
+    "gpu_index",
+    "resolve",
+]
 
 log = logging.getLogger("ninfer")
 
@@ -39,7 +48,7 @@ def find_card(options: Options) -> Card | None:
 def resolve(options: Options, card: Card | None, registry: Registry, *, scoring: bool = False) -> ResidencyPlan:
     """Reads headers only, and needs no GPU: it builds the engine on a device that only takes notes.
 
-    With `scoring`, the plan also has the kernels and the workspace of `Runner.losses`.
+    With `scoring`, the plan also has the kernels and the workspace of `ModelRunner.losses`.
     """
     free_bytes = card.memory_bytes if card else free_host_bytes()
     cap = options.max_gpu_mib << 20 if card and options.max_gpu_mib else math.inf
@@ -50,19 +59,21 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
     options = attrs.evolve(options, prefill_chunk=min(chunk, _NATIVE_PREFILL_CHUNK) if compiler else chunk)
     if compiler:
         options = attrs.evolve(options, threads=options.threads or physical_cores())
-    blueprint = attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring)
-    grown = attrs.evolve(blueprint, grown_width=grown_width(blueprint, card))
-    asked = rehearse(grown, card)
-    if asked.total_bytes > memory_bytes and grown.most_drafts != blueprint.most_drafts:
-        asked = rehearse(blueprint, card)  # wider rounds must not cost the context that was asked for
+    model_spec = attrs.evolve(choose(options, registry), native=bool(compiler), scoring=scoring)
+    grown = attrs.evolve(model_spec, grown_width=grown_width(model_spec, card))
+    asked = dry_run(grown, card)
+    if asked.total_bytes > memory_bytes and grown.most_drafts != model_spec.most_drafts:
+        asked = dry_run(model_spec, card)  # wider rounds must not cost the context that was asked for
     footprint = fit_memory(asked, memory_bytes, free_bytes)
-    blueprint, weights = footprint.blueprint, footprint.resident.weights
-    lowered = isinstance(options.max_context, int) and blueprint.max_context < options.max_context
+    model_spec, weights = footprint.model_spec, footprint.loaded_model.weights
+    lowered = isinstance(options.max_context, int) and model_spec.max_context < options.max_context
     if lowered and footprint.total_bytes <= memory_bytes:
-        log.warning("--max-context %d does not fit, so it is lowered to %d", options.max_context, blueprint.max_context)
+        log.warning(
+            "--max-context %d does not fit, so it is lowered to %d", options.max_context, model_spec.max_context
+        )
 
     plugins = {
-        "architecture": blueprint.architecture.name,
+        "architecture": model_spec.architecture.name,
         "weight formats": ", ".join(sorted(weights.formats_used)),
         "KV codec": options.kv_dtype,
     }
@@ -70,30 +81,30 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
         plugins["prefill activations"] = weights.prefill_activations
     if not card:
         plugins["kernels"] = f"{compiler.target}, --threads {options.threads}" if compiler else "NumPy"
-    if blueprint.proposers:
-        drafts = zip(blueprint.proposers, blueprint.most_drafts, strict=True)
+    if model_spec.proposers:
+        drafts = zip(model_spec.proposers, model_spec.most_drafts, strict=True)
         plugins["drafters"] = ", ".join(f"{each.name} ({most} drafts)" for (each, _), most in drafts)
     elif offered := [each.name for each in registry.proposers if each.offered_by(weights)]:
         plugins[UNUSED_DRAFTER] = offered[0]
     taken = footprint.device.host_bytes if card else footprint.total_bytes
-    cache = CacheSetup(blueprint, ram_pages(options, footprint.resident.memory, free_host_bytes() - taken))
-    named = blueprint.checkpoint.config.get("model_name")
+    cache = CacheSetup(model_spec, ram_pages(options, footprint.loaded_model.memory, free_host_bytes() - taken))
+    named = model_spec.checkpoint.config.get("model_name")
     return ResidencyPlan(
         options=options,
         card=card,
         c_compiler=compiler,
         memory_bytes=memory_bytes,
-        model_name=named if isinstance(named, str) and named else blueprint.info.name,
-        max_context=blueprint.max_context,
-        kv_capacity=blueprint.pages * PAGE_TOKENS,
+        model_name=named if isinstance(named, str) and named else model_spec.info.name,
+        max_context=model_spec.max_context,
+        kv_capacity=model_spec.pages * PAGE_TOKENS,
         plugins=MappingProxyType(plugins),
         allocations=MappingProxyType(footprint.allocations),
         host_bytes=footprint.device.host_bytes,
         paused_bytes=footprint.paused_bytes,
         host_context_bytes=cache.ram_pages * footprint.page_bytes,
-        blueprint=blueprint,
+        model_spec=model_spec,
         cache=cache,
-        alternatives=tuple(alternatives(blueprint, registry)),
+        alternatives=tuple(alternatives(model_spec, registry)),
         scratch_bytes=footprint.device.scratch_bytes,
         programs=tuple(footprint.device.programs),
     )

@@ -11,7 +11,7 @@ from ninfer.devices.dry import DryDevice
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.modeling.architecture import ModelInfo
-from ninfer.modeling.build import Blueprint
+from ninfer.modeling.build import ModelSpec
 from ninfer.modeling.drafter import Proposer
 from ninfer.modeling.preset import Preset
 from ninfer.modeling.writer import Conversion
@@ -24,7 +24,7 @@ T = TypeVar("T")
 DEFAULT_CONTEXT = 32768
 
 
-def choose(options: Options, registry: Registry) -> Blueprint:
+def choose(options: Options, registry: Registry) -> ModelSpec:
     # Names are looked up first, so that a misspelt one is refused before anything is downloaded.
     scheme = registry.weight_schemes[options.weights] if options.weights else None
     registry.kv_codecs[options.kv_dtype]
@@ -52,7 +52,7 @@ def choose(options: Options, registry: Registry) -> Blueprint:
         raise OptionError(f"--kv-capacity {capacity} cannot hold one request; raise it or lower --max-context to it")
     if options.no_prefix_reuse:
         capacity = min(capacity, options.max_concurrency * pages_for(max_context) * PAGE_TOKENS)
-    return Blueprint(
+    return ModelSpec(
         options=options,
         checkpoint=checkpoint,
         architecture=architecture,

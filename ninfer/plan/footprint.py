@@ -1,4 +1,4 @@
-"""The memory that a blueprint takes, found by running the engine on a dry device."""
+"""The memory that a model_spec takes, found by running the engine on a dry device."""
 
 import functools
 
@@ -7,9 +7,9 @@ import attrs
 from ninfer.devices.card import Card
 from ninfer.devices.device import ALIGNMENT, WORKSPACE
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.engine.scheduler import pages_for
-from ninfer.modeling.build import Blueprint, Resident
+from ninfer.modeling.build import LoadedModel, ModelSpec
 from ninfer.modeling.memory import KV_PAGES
 from ninfer.ops.slots import PAGE_TOKENS, STATE
 
@@ -26,9 +26,9 @@ class Footprint:
     So one footprint predicts all others of at least that context, and overestimates the shorter ones.
     """
 
-    blueprint: Blueprint
+    model_spec: ModelSpec
     device: DryDevice
-    resident: Resident
+    loaded_model: LoadedModel
     allocations: dict[str, int]  # purpose -> bytes
     like: "Footprint | None" = None  # from which it was estimated
 
@@ -43,30 +43,33 @@ class Footprint:
 
     @property
     def page_bytes(self) -> int:
-        return self.resident.memory.page_bytes
+        return self.loaded_model.memory.page_bytes
 
     @property
     def paused_bytes(self) -> int:
-        memory, pages_for_one = self.resident.memory, pages_for(self.blueprint.max_context)
+        memory, pages_for_one = self.loaded_model.memory, pages_for(self.model_spec.max_context)
         if memory.pages >= memory.slots * pages_for_one:
             return 0
         return (memory.slots - 1) * (sum(state[0].nbytes for state in memory.fixed) + pages_for_one * self.page_bytes)
 
     def largest_context(self, memory_bytes: int) -> int:
         """With a KV pool that holds one such request. 0 if none fits."""
-        room = self._room_for_pages(memory_bytes) + self._state_per_page * (self.blueprint.max_context // PAGE_TOKENS)
+        room = self._room_for_pages(memory_bytes) + self._state_per_page * (self.model_spec.max_context // PAGE_TOKENS)
         pages = room // (self.page_bytes + self._state_per_page)
-        return max(0, min(pages * PAGE_TOKENS, self.blueprint.info.max_context))
+        return max(0, min(pages * PAGE_TOKENS, self.model_spec.info.max_context))
 
     def largest_pool(self, memory_bytes: int) -> int:
-        """In pages, at the blueprint's context, and at most what its requests could use and as much for the cache."""
-        most = self.resident.memory.slots * pages_for(self.blueprint.max_context)
-        if not self.blueprint.options.no_prefix_reuse and self.resident.memory.paged:
-            most = 2 * most + self.resident.memory.slots * _STATES_OF_A_CONVERSATION * self.resident.memory.state_pages
+        """In pages, at the model_spec's context, and at most what its requests could use and as much for the cache."""
+        most = self.loaded_model.memory.slots * pages_for(self.model_spec.max_context)
+        if not self.model_spec.options.no_prefix_reuse and self.loaded_model.memory.paged:
+            most = (
+                2 * most
+                + self.loaded_model.memory.slots * _STATES_OF_A_CONVERSATION * self.loaded_model.memory.state_pages
+            )
         return min(self.pages_within(memory_bytes), most)
 
     def pages_within(self, memory_bytes: int) -> int:
-        """The pool that would fill this memory, at the blueprint's context."""
+        """The pool that would fill this memory, at the model_spec's context."""
         return max(0, self._room_for_pages(memory_bytes) // max(self.page_bytes, 1))
 
     @functools.cached_property
@@ -74,30 +77,30 @@ class Footprint:
         """Besides KV, each page of context takes some of every slot's history and of what drafters keep."""
         if self.like:
             return self.like._state_per_page
-        longer = attrs.evolve(self.blueprint, max_context=self.blueprint.max_context + _PROBE_PAGES * PAGE_TOKENS)
+        longer = attrs.evolve(self.model_spec, max_context=self.model_spec.max_context + _PROBE_PAGES * PAGE_TOKENS)
         return -(-(estimate(longer, self).total_bytes - self.total_bytes) // _PROBE_PAGES)
 
     def _room_for_pages(self, memory_bytes: int) -> int:
-        memory = self.resident.memory
+        memory = self.loaded_model.memory
         padding = ALIGNMENT * (len(memory.paged) + len(memory.fixed) + 1)  # that other sizes may be rounded up by
-        return memory_bytes - self.total_bytes + self.blueprint.pages * self.page_bytes - padding
+        return memory_bytes - self.total_bytes + self.model_spec.pages * self.page_bytes - padding
 
 
-def rehearse(blueprint: Blueprint, card: Card | None) -> Footprint:
-    device = DryDevice(card, blueprint.native)
-    runner = Runner(blueprint.build(device, None), blueprint.options)
-    runner.resident.weights.rehearse()
+def dry_run(model_spec: ModelSpec, card: Card | None) -> Footprint:
+    device = DryDevice(card, model_spec.native)
+    runner = ModelRunner(model_spec.build(device, None), model_spec.options)
+    runner.loaded_model.weights.dry_run()
     runner.prepare()
     driver = {DRIVER: card.context_bytes + device.graph_kernels * _GRAPH_BYTES_PER_KERNEL} if card else {}
-    return Footprint(blueprint, device, runner.resident, device.allocations | driver)
+    return Footprint(model_spec, device, runner.loaded_model, device.allocations | driver)
 
 
-def estimate(blueprint: Blueprint, like: Footprint) -> Footprint:
-    """Much quicker than `rehearse`, for a blueprint that runs the same passes as another: it only binds.
+def estimate(model_spec: ModelSpec, like: Footprint) -> Footprint:
+    """Much quicker than `dry_run`, for a model_spec that runs the same passes as another: it only binds.
 
     The result predicts other contexts by the growth of `like`.
     """
-    device = DryDevice(like.device.card, blueprint.native)
-    resident = Runner(blueprint.build(device, None), blueprint.options).resident
+    device = DryDevice(like.device.card, model_spec.native)
+    loaded_model = ModelRunner(model_spec.build(device, None), model_spec.options).loaded_model
     of_passes = {purpose: like.allocations[purpose] for purpose in like.allocations.keys() & {WORKSPACE, DRIVER}}
-    return Footprint(blueprint, device, resident, device.allocations | of_passes, like)
+    return Footprint(model_spec, device, loaded_model, device.allocations | of_passes, like)

@@ -15,16 +15,16 @@ from ninfer.devices.discovery import open_device
 from ninfer.devices.program import Program
 from ninfer.engine.cache.folder import require_usable
 from ninfer.engine.cache.opening import CacheSetup
-from ninfer.engine.runner import Runner
-from ninfer.engine.runtime import Runtime
+from ninfer.engine.runner import ModelRunner
+from ninfer.engine.runtime import EngineThread
 from ninfer.errors import DeviceError
 from ninfer.modeling.architecture import Architecture
-from ninfer.modeling.build import Blueprint
+from ninfer.modeling.build import ModelSpec
 from ninfer.modeling.drafter import Vocabulary
 from ninfer.modeling.preset import Preset
 from ninfer.options import Options
 from ninfer.plan.footprint import DRIVER
-from ninfer.plan.savings import Alternative, Survey, survey
+from ninfer.plan.savings import Alternative, FitReport, survey
 from ninfer.weights.matrix import WEIGHTS
 
 log = logging.getLogger("ninfer")
@@ -58,7 +58,7 @@ class ResidencyPlan:
     host_bytes: int  # of weights that a GPU reads from pinned RAM; no part of `allocations`
     paused_bytes: int  # the most host memory that paused requests can come to hold
     host_context_bytes: int  # RAM for the context cache, pinned if there is a GPU
-    _blueprint: Blueprint
+    _model_spec: ModelSpec
     _cache: CacheSetup
     _alternatives: tuple[Alternative, ...]
     _scratch_bytes: Mapping[str, int]
@@ -66,11 +66,11 @@ class ResidencyPlan:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self._blueprint.checkpoint
+        return self._model_spec.checkpoint
 
     @property
     def architecture(self) -> Architecture:
-        return self._blueprint.architecture
+        return self._model_spec.architecture
 
     @property
     def weights_bytes(self) -> int:
@@ -85,9 +85,9 @@ class ResidencyPlan:
         return self.total_bytes <= self.memory_bytes
 
     @functools.cached_property
-    def survey(self) -> Survey:
+    def survey(self) -> FitReport:
         """What else would fit. The first use takes a second or two for a large model."""
-        return survey(self._blueprint, self._alternatives, self.card, self.memory_bytes)
+        return survey(self._model_spec, self._alternatives, self.card, self.memory_bytes)
 
     def require_fit(self) -> None:
         """Raises a DeviceError that says what would fit."""
@@ -144,7 +144,7 @@ class ResidencyPlan:
             "fits": self.fits,
         }
 
-    def start(self, vocabulary: Vocabulary | None, progress: Progress | None = None) -> Runtime:
+    def start(self, vocabulary: Vocabulary | None, progress: Progress | None = None) -> EngineThread:
         """Loads the model and starts the engine's thread."""
         if isinstance(self.checkpoint, Preset) and not self.options.random_weights:
             raise self.checkpoint.has_no_weights()
@@ -156,26 +156,26 @@ class ResidencyPlan:
             log.info("this checkpoint has a drafter: --spec %s gives the same answers faster", offered)
         return self.run(runner)
 
-    def run(self, runner: Runner) -> Runtime:
+    def run(self, runner: ModelRunner) -> EngineThread:
         """What `start` does after `load`: it opens the context cache and starts the thread."""
         try:
-            return Runtime(runner, self.options, self._cache)
+            return EngineThread(runner, self.options, self._cache)
         except BaseException:
-            runner.resident.device.close()
+            runner.loaded_model.device.close()
             raise
 
     def open_device(self) -> Device:
         return open_device(gpu_index(self.options), self.card, self.c_compiler, self.options.threads)
 
-    def load(self, device: Device, vocabulary: Vocabulary | None, progress: Progress | None = None) -> Runner:
+    def load(self, device: Device, vocabulary: Vocabulary | None, progress: Progress | None = None) -> ModelRunner:
         """What `start` does before it starts the thread, on any device of the plan's card. Tests and tools use it."""
         report = progress or (lambda stage, done, total: None)
         try:
             device.compile(self._programs, functools.partial(report, "compiling kernels"))
             device.reserve(self.total_bytes - self.allocations.get(DRIVER, 0), self._scratch_bytes)
-            runner = Runner(self._blueprint.build(device, vocabulary), self.options)
-            runner.resident.audit.verify(functools.partial(report, "checking files"))
-            runner.resident.weights.load(functools.partial(report, "loading weights"))
+            runner = ModelRunner(self._model_spec.build(device, vocabulary), self.options)
+            runner.loaded_model.audit.verify(functools.partial(report, "checking files"))
+            runner.loaded_model.weights.load(functools.partial(report, "loading weights"))
             runner.prepare()
         except BaseException:
             device.close()

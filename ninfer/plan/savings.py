@@ -8,10 +8,10 @@ import attrs
 from ninfer.devices.card import Card
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import NinferError
-from ninfer.modeling.build import Blueprint
+from ninfer.modeling.build import ModelSpec
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.plan.choice import DEFAULT_CONTEXT, format_switches
-from ninfer.plan.footprint import Footprint, estimate, rehearse
+from ninfer.plan.footprint import Footprint, dry_run, estimate
 from ninfer.registry import Registry
 
 _SMALL_CHUNK = 512
@@ -19,64 +19,64 @@ _LEAST_SAVING = 0.001  # of the total, for a lever to be worth naming
 
 
 @attrs.frozen
-class Lever:
+class MemorySaving:
     flags: str  # to add to the command line
     saved_bytes: int  # at the plan's context
     largest_context: int
 
 
 @attrs.frozen
-class Survey:
+class FitReport:
     """Sizes in tokens, which leave no memory to spare. 0 means that nothing fits."""
 
     largest_context: int
     largest_kv_capacity: int  # at the plan's context
-    levers: tuple[Lever, ...]  # each by itself, the largest saving first
+    levers: tuple[MemorySaving, ...]  # each by itself, the largest saving first
 
 
 @attrs.frozen
 class Alternative:
     flags: str
-    blueprint: Blueprint
+    model_spec: ModelSpec
     same_passes: bool = True
 
 
-def alternatives(blueprint: Blueprint, registry: Registry) -> Iterator[Alternative]:
+def alternatives(model_spec: ModelSpec, registry: Registry) -> Iterator[Alternative]:
     """Every single change that might save memory. Plugins' schemes, switches and codecs are among them."""
 
-    def with_options(**changes: Any) -> Blueprint:
-        return attrs.evolve(blueprint, options=attrs.evolve(blueprint.options, **changes))
+    def with_options(**changes: Any) -> ModelSpec:
+        return attrs.evolve(model_spec, options=attrs.evolve(model_spec.options, **changes))
 
     for scheme in registry.weight_schemes:
-        yield Alternative(f"--weights {scheme.name}", attrs.evolve(blueprint, scheme=scheme))
+        yield Alternative(f"--weights {scheme.name}", attrs.evolve(model_spec, scheme=scheme))
     for codec in registry.kv_codecs:
         yield Alternative(f"--kv-dtype {codec.name}", with_options(kv_dtype=codec.name))
     for switch in format_switches(registry):
-        role_formats = {**blueprint.role_formats, switch.role: switch.format}
-        yield Alternative(switch.flag, attrs.evolve(blueprint, role_formats=role_formats))
+        role_formats = {**model_spec.role_formats, switch.role: switch.format}
+        yield Alternative(switch.flag, attrs.evolve(model_spec, role_formats=role_formats))
     yield Alternative("--embedding-on-host", with_options(embedding_on_host=True))
-    if blueprint.options.chunk_tokens > _SMALL_CHUNK:
+    if model_spec.options.chunk_tokens > _SMALL_CHUNK:
         yield Alternative(f"--prefill-chunk {_SMALL_CHUNK}", with_options(prefill_chunk=_SMALL_CHUNK), False)
-    if blueprint.options.max_concurrency > 1:
-        alone = attrs.evolve(with_options(max_concurrency=1), pages=pages_for(blueprint.max_context))
+    if model_spec.options.max_concurrency > 1:
+        alone = attrs.evolve(with_options(max_concurrency=1), pages=pages_for(model_spec.max_context))
         yield Alternative("--max-concurrency 1", alone, False)
 
 
-def survey(blueprint: Blueprint, others: Iterable[Alternative], card: Card | None, memory_bytes: int) -> Survey:
-    base = rehearse(blueprint, card)
+def survey(model_spec: ModelSpec, others: Iterable[Alternative], card: Card | None, memory_bytes: int) -> FitReport:
+    base = dry_run(model_spec, card)
     base_at_length = _at_length(base)
     levers = []
     for other in others:
         try:
-            footprint = estimate(other.blueprint, base) if other.same_passes else rehearse(other.blueprint, card)
+            footprint = estimate(other.model_spec, base) if other.same_passes else dry_run(other.model_spec, card)
             if (saved := base.total_bytes - footprint.total_bytes) <= 0:
                 continue
             at_length = _at_length(footprint, base_at_length if other.same_passes else None)
         except NinferError:
             continue  # this model or this card cannot take that flag
         if at_length.total_bytes <= (1 - _LEAST_SAVING) * base_at_length.total_bytes:
-            levers.append(Lever(other.flags, saved, _largest_context(footprint, at_length, memory_bytes)))
-    return Survey(
+            levers.append(MemorySaving(other.flags, saved, _largest_context(footprint, at_length, memory_bytes)))
+    return FitReport(
         _largest_context(base, base_at_length, memory_bytes),
         base.largest_pool(memory_bytes) * PAGE_TOKENS,
         tuple(sorted(levers, key=lambda lever: -lever.saved_bytes)),
@@ -85,16 +85,16 @@ def survey(blueprint: Blueprint, others: Iterable[Alternative], card: Card | Non
 
 def _largest_context(footprint: Footprint, at_length: Footprint, memory_bytes: int) -> int:
     """A context shorter than the prefill chunk needs less workspace, so it may fit where no long one does."""
-    own = footprint.blueprint.max_context
+    own = footprint.model_spec.max_context
     short = own if footprint.total_bytes <= memory_bytes else min(own, footprint.largest_context(memory_bytes))
     return max(short, at_length.largest_context(memory_bytes))
 
 
 def _at_length(footprint: Footprint, like: Footprint | None = None) -> Footprint:
     """At a context from which memory grows evenly, so that longer ones can be predicted."""
-    blueprint = footprint.blueprint
-    context = min(DEFAULT_CONTEXT, blueprint.info.max_context)
-    if blueprint.max_context >= context:
+    model_spec = footprint.model_spec
+    context = min(DEFAULT_CONTEXT, model_spec.info.max_context)
+    if model_spec.max_context >= context:
         return footprint
-    longer = attrs.evolve(blueprint, max_context=context, pages=pages_for(context))
-    return estimate(longer, like) if like else rehearse(longer, footprint.device.card)
+    longer = attrs.evolve(model_spec, max_context=context, pages=pages_for(context))
+    return estimate(longer, like) if like else dry_run(longer, footprint.device.card)

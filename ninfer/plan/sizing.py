@@ -7,9 +7,9 @@ import attrs
 from ninfer.devices.card import Card
 from ninfer.engine.scheduler import pages_for
 from ninfer.errors import OptionError
-from ninfer.modeling.build import Blueprint
+from ninfer.modeling.build import ModelSpec
 from ninfer.plan.choice import wants_most_context
-from ninfer.plan.footprint import Footprint, rehearse
+from ninfer.plan.footprint import Footprint, dry_run
 
 _MIB = 1 << 20
 _LEAST_AUTO_CONTEXT = 2048  # for which "auto" goes into the headroom
@@ -18,16 +18,16 @@ _BYTES_PER_GROWN_TOKEN = 320 << 20
 _NOMINAL_HOST_BYTES = 24 << 30
 
 
-def grown_width(blueprint: Blueprint, card: Card | None) -> int:
+def grown_width(model_spec: ModelSpec, card: Card | None) -> int:
     """How wide rounds may grow where no flag says: a power of two."""
-    options = blueprint.options
+    options = model_spec.options
     if options.draft_tokens or options.kv_cache_mib:  # that budget is for states too, and the KV pool has the rest
         return 0
-    usual = 1 + max((drafts for _, drafts in blueprint.proposers), default=0)
+    usual = 1 + max((drafts for _, drafts in model_spec.proposers), default=0)
     installed = card.installed_bytes if card else _NOMINAL_HOST_BYTES
     allowed = min(installed, options.max_gpu_mib * _MIB) if options.max_gpu_mib else installed
     spare = allowed // (_BYTES_PER_GROWN_TOKEN * options.max_concurrency)
-    return 1 << (min(usual + spare, blueprint.info.max_width).bit_length() - 1)
+    return 1 << (min(usual + spare, model_spec.info.max_width).bit_length() - 1)
 
 
 def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Footprint:
@@ -35,32 +35,32 @@ def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Foot
 
     The result may still be too large, if the least that the options allow is.
     """
-    options, info = footprint.blueprint.options, footprint.blueprint.info
+    options, info = footprint.model_spec.options, footprint.model_spec.info
     with_headroom = min(memory_bytes, free_bytes - options.memory_headroom_mib * _MIB)
     fills = wants_most_context(options) and not isinstance(options.kv_capacity, int) and not options.kv_cache_mib
     if options.kv_cache_mib:
         footprint = _within_budget(footprint, options.kv_cache_mib)
     elif fills:
         # The host's memory is not filled with context.
-        most = info.max_context if footprint.device.card else footprint.blueprint.max_context
+        most = info.max_context if footprint.device.card else footprint.model_spec.max_context
         least = options.fit_context or _LEAST_AUTO_CONTEXT
         footprint = _resized(footprint, min(most, max(footprint.largest_context(with_headroom), least)))
     if options.fit_context and footprint.total_bytes > memory_bytes:
         context = max(footprint.largest_context(memory_bytes), options.fit_context)
-        if context < footprint.blueprint.max_context:
+        if context < footprint.model_spec.max_context:
             return _resized(footprint, context)
-        return _resized(footprint, footprint.blueprint.max_context, footprint.largest_pool(memory_bytes))
-    pages, limit = footprint.blueprint.pages, with_headroom if fills else memory_bytes
+        return _resized(footprint, footprint.model_spec.max_context, footprint.largest_pool(memory_bytes))
+    pages, limit = footprint.model_spec.pages, with_headroom if fills else memory_bytes
     if options.kv_capacity == "auto" and not options.kv_cache_mib:
         pages, limit = footprint.largest_pool(with_headroom), with_headroom
-    with_checkpoints = pages + options.gpu_checkpoints * footprint.resident.memory.state_pages
+    with_checkpoints = pages + options.gpu_checkpoints * footprint.loaded_model.memory.state_pages
     pages = max(pages, min(with_checkpoints, footprint.pages_within(limit)))
-    return _resized(footprint, footprint.blueprint.max_context, pages)
+    return _resized(footprint, footprint.model_spec.max_context, pages)
 
 
 def _within_budget(footprint: Footprint, mebibytes: float) -> Footprint:
     """The pool takes what the slots' states leave of the budget. A context that was not fixed follows the pool."""
-    options, context = footprint.blueprint.options, footprint.blueprint.max_context
+    options, context = footprint.model_spec.options, footprint.model_spec.max_context
     if not footprint.page_bytes:
         return footprint
 
@@ -86,7 +86,7 @@ def _within_budget(footprint: Footprint, mebibytes: float) -> Footprint:
 
 def _resized(footprint: Footprint, max_context: int, pages: int = 0) -> Footprint:
     """The pool always holds one request whole."""
-    blueprint, pages = footprint.blueprint, max(pages, pages_for(max_context))
-    if (max_context, pages) == (blueprint.max_context, blueprint.pages):
+    model_spec, pages = footprint.model_spec, max(pages, pages_for(max_context))
+    if (max_context, pages) == (model_spec.max_context, model_spec.pages):
         return footprint
-    return rehearse(attrs.evolve(blueprint, max_context=max_context, pages=pages), footprint.device.card)
+    return dry_run(attrs.evolve(model_spec, max_context=max_context, pages=pages), footprint.device.card)

@@ -12,14 +12,14 @@ from falcon import Request, Response
 
 from ninfer.server import heap, metrics, page
 from ninfer.server.anthropic import messages_input
-from ninfer.server.backend import Backend, Order
+from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
 from ninfer.server.fields import Fields, Json, describe, parse_body
-from ninfer.server.gate import Gate
+from ninfer.server.gate import AuthMiddleware
 from ninfer.server.id_lists import IdListParser
 from ninfer.server.openai import chat_completions, completions, responses_input
 from ninfer.server.openai.response_store import ResponseStore
-from ninfer.server.request_log import Entry, Journal, log_refusal
+from ninfer.server.request_log import RequestLog, RequestRecord, log_refusal
 from ninfer.server.screen import screen
 from ninfer.server.writer import to_json
 
@@ -39,9 +39,9 @@ _COUNTED_ROUTE = {"/v1/messages/count_tokens": "/v1/messages", "/v1/responses/in
 LANES = {("/health",): 1, tuple(_COUNTED_ROUTE): 2}
 
 
-def create_app(backend: Backend, journal: Journal, gate: Gate) -> falcon.App:
+def create_app(backend: Backend, request_log: RequestLog, gate: AuthMiddleware) -> falcon.App:
     app = _app_without_routes(gate)
-    routes = _Routes(backend, journal)
+    routes = _Routes(backend, request_log)
     for path, suffix in {
         "/health": "health",
         "/metrics": "metrics",
@@ -63,7 +63,7 @@ def create_app(backend: Backend, journal: Journal, gate: Gate) -> falcon.App:
     return app
 
 
-def create_loading_app(gate: Gate) -> falcon.App:
+def create_loading_app(gate: AuthMiddleware) -> falcon.App:
     """Answers until the model has loaded, so that clients retry and a health check can tell slow from dead."""
 
     def refuse(req: Request, resp: Response, **route_fields: Any) -> None:  # Falcon's types insist on these names
@@ -75,7 +75,7 @@ def create_loading_app(gate: Gate) -> falcon.App:
     return app
 
 
-def _app_without_routes(gate: Gate) -> falcon.App:
+def _app_without_routes(gate: AuthMiddleware) -> falcon.App:
     app = falcon.App(middleware=[_Middleware(gate)])
     app.req_options.strip_url_path_trailing_slash = True
     send_error = functools.partial(_send_error, gate)
@@ -96,7 +96,7 @@ class _Page:
 class _Middleware:
     """What comes before every route: its id, CORS and the gate."""
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: AuthMiddleware) -> None:
         self._gate = gate
 
     def process_request(self, request: Request, response: Response) -> None:
@@ -117,9 +117,9 @@ class _Middleware:
 
 
 class _Routes:
-    def __init__(self, backend: Backend, journal: Journal) -> None:
+    def __init__(self, backend: Backend, request_log: RequestLog) -> None:
         self._backend = backend
-        self._journal = journal
+        self._request_log = request_log
         options = backend.options
         self._store = ResponseStore(options.response_store_max_records, options.response_store_max_mib << 20)
         self._id_lists = IdListParser(backend.service.plan.max_context)
@@ -132,7 +132,7 @@ class _Routes:
     on_head_health = on_get_health
 
     def on_get_metrics(self, request: Request, response: Response) -> None:
-        response.content_type, response.data = metrics.CONTENT_TYPE, self._journal.metrics.render()
+        response.content_type, response.data = metrics.CONTENT_TYPE, self._request_log.metrics.render()
 
     def on_get_plan(self, request: Request, response: Response) -> None:
         _send(response, self._backend.service.plan.as_json())
@@ -163,7 +163,7 @@ class _Routes:
 
     def on_post_response_tokens(self, request: Request, response: Response) -> None:
         prompt = responses_input.read_prompt(self._body(request), self._backend, self._store)
-        tokens = self._backend.count_tokens(prompt.conversation, prompt.wishes)
+        tokens = self._backend.count_tokens(prompt.conversation, prompt.overrides)
         _send(response, {"object": "response.input_tokens", "input_tokens": tokens})
 
     def on_post_compact(self, request: Request, response: Response) -> None:
@@ -185,8 +185,8 @@ class _Routes:
         message = "only background responses can be cancelled, and there are none; close the connection instead"
         raise ApiError(400, message, "background_not_supported")
 
-    def _generate(self, request: Request, response: Response, read: Callable[[Fields, Backend], Order]) -> None:
-        entry = Entry(self._journal, request.context.id, request.path)
+    def _generate(self, request: Request, response: Response, read: Callable[[Fields, Backend], ParsedRequest]) -> None:
+        entry = RequestRecord(self._request_log, request.context.id, request.path)
         request.context.logged = True  # by the entry
         try:
             order = read(self._body(request), self._backend)
@@ -216,7 +216,9 @@ class _Routes:
         if request.path == "/v1/completions" and (body := self._id_lists.parse_body(data)):
             return body
         service, fields = self._backend.service, _PROMPT_FIELDS[_COUNTED_ROUTE.get(request.path, request.path)]
-        screen(data, fields, service.prompter.tokenizer, service.plan.max_context, request.path in _COUNTED_ROUTE)
+        screen(
+            data, fields, service.input_processor.tokenizer, service.plan.max_context, request.path in _COUNTED_ROUTE
+        )
         return parse_body(data)
 
 
@@ -240,7 +242,9 @@ def _send(response: Response, body: Json, status: int = 200) -> None:
     response.status, response.content_type, response.data = status, falcon.MEDIA_JSON, to_json(body).encode()
 
 
-def _send_error(gate: Gate, request: Request, response: Response, error: Exception, params: dict[str, Any]) -> None:
+def _send_error(
+    gate: AuthMiddleware, request: Request, response: Response, error: Exception, params: dict[str, Any]
+) -> None:
     if isinstance(error, falcon.HTTPError):
         response.set_headers(error.headers or {})
         failure = ApiError(error.status_code, f"{request.method} {describe(request.path)}: {error.title}")

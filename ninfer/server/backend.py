@@ -10,15 +10,15 @@ from typing import Any
 import attrs
 
 from ninfer.chat.conversation import Conversation
-from ninfer.chat.input_processor import Request
+from ninfer.chat.input_processor import PreparedRequest
 from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError
 from ninfer.server.choices import Choices, Prompt
 from ninfer.server.errors import as_api_error
 from ninfer.server.fields import Json
 from ninfer.server.options import ServerOptions
-from ninfer.server.overrides import Wishes
-from ninfer.server.request_log import Entry
+from ninfer.server.overrides import RequestOverrides
+from ninfer.server.request_log import RequestRecord
 from ninfer.server.writer import Writer
 from ninfer.service import Service
 
@@ -26,11 +26,11 @@ HEARTBEAT_SECONDS = 2.0
 
 
 @attrs.frozen
-class Order:
+class ParsedRequest:
     """One request, read from any API."""
 
     prompt: Prompt
-    wishes: Wishes
+    overrides: RequestOverrides
     writer: Writer
     more_prompts: Sequence[Prompt] = ()  # of a batch
 
@@ -46,20 +46,23 @@ class Backend:
         self._lock = threading.Lock()
         self._preparing = 0  # requests that are being tokenized, or whose grammar is being compiled
 
-    def count_tokens(self, conversation: Conversation, wishes: Wishes) -> int:
+    def count_tokens(self, conversation: Conversation, overrides: RequestOverrides) -> int:
         may_be_slow = self._holding_a_place() if conversation.attachments else contextlib.nullcontext()
-        with _in_the_clients_words(wishes), may_be_slow:
-            return len(self.service.prompter.prompt(conversation, self._settings(wishes)).token_ids)
+        with _in_the_clients_words(overrides), may_be_slow:
+            return len(self.service.input_processor.prompt(conversation, self._settings(overrides)).token_ids)
 
-    def submit(self, order: Order, entry: Entry, disconnected: Callable[[], bool]) -> "Exchange":
+    def submit(self, order: ParsedRequest, entry: RequestRecord, disconnected: Callable[[], bool]) -> "ResponseStream":
         """Every refusal is raised here, before anything has been written."""
-        with _in_the_clients_words(order.wishes):
+        with _in_the_clients_words(order.overrides):
             with self._holding_a_place():
-                prompts, prepare = [order.prompt, *order.more_prompts], functools.partial(self._prepare, order.wishes)
-                choices = Choices(self.service, prompts, order.wishes, order.writer, prepare)
+                prompts, prepare = (
+                    [order.prompt, *order.more_prompts],
+                    functools.partial(self._prepare, order.overrides),
+                )
+                choices = Choices(self.service, prompts, order.overrides, order.writer, prepare)
             choices.submit_next()
         entry.start(choices.prompt_tokens, choices.sampling, order.writer.streaming)
-        return Exchange(order.writer, choices, entry, disconnected)
+        return ResponseStream(order.writer, choices, entry, disconnected)
 
     @contextlib.contextmanager
     def _holding_a_place(self) -> Iterator[None]:
@@ -73,31 +76,35 @@ class Backend:
             with self._lock:
                 self._preparing -= 1
 
-    def _settings(self, wishes: Wishes) -> Settings:
-        prompter = self.service.prompter
-        return wishes.settings(self._flags, self.options, prompter.thinks_by_default if prompter.reasons else None)
+    def _settings(self, overrides: RequestOverrides) -> Settings:
+        input_processor = self.service.input_processor
+        return overrides.settings(
+            self._flags, self.options, input_processor.thinks_by_default if input_processor.reasons else None
+        )
 
-    def _prepare(self, wishes: Wishes, prompt: Prompt) -> Request:
-        prompter = self.service.prompter
+    def _prepare(self, overrides: RequestOverrides, prompt: Prompt) -> PreparedRequest:
+        input_processor = self.service.input_processor
         if not isinstance(prompt, Conversation):
-            return prompter.prepare_raw(prompt, wishes.settings(self._flags, self.options, None))
-        settings = self._settings(wishes)
+            return input_processor.prepare_raw(prompt, overrides.settings(self._flags, self.options, None))
+        settings = self._settings(overrides)
         try:
-            return prompter.prepare(prompt, settings)
+            return input_processor.prepare(prompt, settings)
         except OptionError:
             if settings.thinking_budget is None:
                 raise
             # A budget loses to an output limit that has no room for it, and to a template that does not think.
-            return prompter.prepare(prompt, attrs.evolve(settings, thinking_budget=None))
+            return input_processor.prepare(prompt, attrs.evolve(settings, thinking_budget=None))
 
 
-class Exchange:
+class ResponseStream:
     """A submitted order. Iterating it gives a streamed reply's bytes; `body` waits for an unstreamed one.
 
     The WSGI server calls `close` even if it never starts iterating, which a bare generator would not notice.
     """
 
-    def __init__(self, writer: Writer, choices: Choices, entry: Entry, disconnected: Callable[[], bool]) -> None:
+    def __init__(
+        self, writer: Writer, choices: Choices, entry: RequestRecord, disconnected: Callable[[], bool]
+    ) -> None:
         self._writer = writer
         self._choices = choices
         self._entry = entry
@@ -146,8 +153,8 @@ class Exchange:
 
 
 @contextlib.contextmanager
-def _in_the_clients_words(wishes: Wishes) -> Iterator[None]:
+def _in_the_clients_words(overrides: RequestOverrides) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        raise wishes.reword(error) from None
+        raise overrides.reword(error) from None

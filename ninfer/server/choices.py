@@ -7,13 +7,13 @@ import attrs
 
 from ninfer.chat.conversation import Conversation
 from ninfer.chat.events import Event, Finish, Reply
-from ninfer.chat.input_processor import Request
+from ninfer.chat.input_processor import PreparedRequest
 from ninfer.chat.stream import Stream
 from ninfer.errors import QueueFullError
 from ninfer.messages import Reuse
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Json
-from ninfer.server.overrides import Wishes
+from ninfer.server.overrides import RequestOverrides
 from ninfer.server.writer import Writer, added_up
 from ninfer.service import Service
 
@@ -31,7 +31,7 @@ class Outcome:
 
 
 class Choices:
-    """Runs `wishes.samples` choices for each prompt, in the order of their indices.
+    """Runs `overrides.samples` choices for each prompt, in the order of their indices.
 
     No more are submitted at a time than the engine has slots. So any number fits any queue, and requests that come
     meanwhile take turns with them.
@@ -41,19 +41,19 @@ class Choices:
         self,
         service: Service,
         prompts: Sequence[Prompt],
-        wishes: Wishes,
+        overrides: RequestOverrides,
         writer: Writer,
-        prepare: Callable[[Prompt], Request],
+        prepare: Callable[[Prompt], PreparedRequest],
     ) -> None:
         """Prepares every prompt once, which raises any refusal."""
-        self._service, self._wishes, self._writer = service, wishes, writer
+        self._service, self._overrides, self._writer = service, overrides, writer
         firsts = list(map(prepare, prompts))
         self.prompt_tokens = sum(len(request.job.prompt) for request in firsts)
         self.sampling = firsts[0].job.sampling
-        self._alternatives = firsts[0].job.top_logprobs if wishes.echo else None
+        self._alternatives = firsts[0].job.top_logprobs if overrides.echo else None
         if self._alternatives is not None:
-            _limit_prompt_logprobs(self.prompt_tokens * wishes.samples * (1 + self._alternatives))
-        self._unsubmitted = enumerate(_samples(prompts, firsts, wishes.samples, prepare))
+            _limit_prompt_logprobs(self.prompt_tokens * overrides.samples * (1 + self._alternatives))
+        self._unsubmitted = enumerate(_samples(prompts, firsts, overrides.samples, prepare))
         self._next = next(self._unsubmitted, None)
         self._running: dict[int, tuple[Stream, Writer]] = {}
         self._finished: dict[int, tuple[Reply, Reuse]] = {}
@@ -77,7 +77,7 @@ class Choices:
         if body is None or self._running or self._upcoming():
             return None
         replies, reuses = zip(*(self._finished[index] for index in sorted(self._finished)), strict=True)
-        return Outcome(body, added_up(replies, self._wishes.samples), reuses[0])
+        return Outcome(body, added_up(replies, self._overrides.samples), reuses[0])
 
     def close(self) -> None:
         for stream, _ in self._running.values():
@@ -111,19 +111,22 @@ class Choices:
                 event = stream.poll(0)
         finally:  # what came before a failure still reaches the client
             writer.observe(stream)
-            if not self._wishes.prefill_only:
+            if not self._overrides.prefill_only:
                 writer.take(events)
         if event is None:
             return None
-        reply = _without_output(event.reply) if self._wishes.prefill_only else event.reply
+        reply = _without_output(event.reply) if self._overrides.prefill_only else event.reply
         del self._running[index]
         self._finished[index], self._progressed_at = (reply, stream.reuse), time.monotonic()
         return writer.finish(reply)
 
 
 def _samples(
-    prompts: Sequence[Prompt], firsts: Sequence[Request], count: int, prepare: Callable[[Prompt], Request]
-) -> Iterator[Request]:
+    prompts: Sequence[Prompt],
+    firsts: Sequence[PreparedRequest],
+    count: int,
+    prepare: Callable[[Prompt], PreparedRequest],
+) -> Iterator[PreparedRequest]:
     """Sample i has the seed plus i, as in vLLM. Each is prepared anew, since parsers and grammars have state."""
     for prompt, first in zip(prompts, firsts, strict=True):
         yield first

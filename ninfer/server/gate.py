@@ -22,7 +22,7 @@ _CONTAINER_NAMES = (
 )
 
 
-class Gate:
+class AuthMiddleware:
     """Guards against cross-site request forgery by `Origin`, and against DNS rebinding by `Host`.
 
     A browser lets any page post to any address, but says in `Origin` whose page it is. A page whose own name has been

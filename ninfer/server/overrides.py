@@ -11,7 +11,7 @@ from ninfer.options import Option, declared_options
 from ninfer.server.errors import ApiError, as_api_error
 from ninfer.server.fields import Fields
 from ninfer.server.options import ServerOptions
-from ninfer.server.thinking_fields import thinking_wishes
+from ninfer.server.thinking_fields import thinking_overrides
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -28,7 +28,7 @@ def default_flags() -> list[Option]:
     return [each for each in declared_options(Settings) if each.name in _SERVER_WIDE]
 
 
-class Wishes:
+class RequestOverrides:
     """Keywords for Settings, each with the name that the request's API has for it."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Wishes:
                 raise body.error("seed", "must fit in 64 bits")
             self.set("seed", secrets.randbits(64) if seed == -1 else seed % 2**64, "seed")
         self.take("ignore_eos", body, "ignore_eos", bool)
-        for setting, value, field in thinking_wishes(body):
+        for setting, value, field in thinking_overrides(body):
             if value is not None:
                 self.set(setting, value, field)
 

@@ -62,7 +62,7 @@ class RecordFile:
 
 
 @attrs.frozen
-class Journal:
+class RequestLog:
     metrics: Metrics
     records: RecordFile
 
@@ -86,10 +86,10 @@ class Journal:
 
 
 @attrs.define
-class Entry:
+class RequestRecord:
     """One generation request, from its arrival. Only the first outcome that it is told of counts."""
 
-    _journal: Journal
+    _request_log: RequestLog
     request_id: str
     _route: str
     _arrived_at: float = attrs.field(factory=time.perf_counter)
@@ -108,7 +108,7 @@ class Entry:
         seconds = time.perf_counter() - self._arrived_at
         preparing = (self._submitted_at or self._arrived_at) - self._arrived_at
         first_token = preparing + reply.queue_seconds + reply.prefill_seconds
-        self._journal.metrics.observe(reply, first_token, seconds)
+        self._request_log.metrics.observe(reply, first_token, seconds)
         rate, acceptance = reply.decode_tokens_per_second, reply.draft_acceptance
         log.info(
             "%s %s %s: %d prompt + %d output tokens in %.2f s, the first after %.2f s%s%s; %s",
@@ -139,11 +139,11 @@ class Entry:
     def _end(self, outcome: str) -> bool:
         first, self._ended = not self._ended, True
         if first:
-            self._journal.metrics.count(outcome)
+            self._request_log.metrics.count(outcome)
         return first
 
     def _record(self, event: str, **details: Any) -> None:
-        self._journal.records.write(event, request_id=self.request_id, route=self._route, **details)
+        self._request_log.records.write(event, request_id=self.request_id, route=self._route, **details)
 
 
 def _reason(error: ApiError) -> str:

@@ -2,7 +2,7 @@
 
 Parsed JSON takes up to twenty times its size, and tokens a hundred. So the body's bytes are scanned for the text that
 every chat template shows, and that is tokenized in small pieces until it overflows. The count is a lower bound: media,
-files, reasoning and unknown fields add nothing to it, and are left for the Prompter to judge.
+files, reasoning and unknown fields add nothing to it, and are left for the InputProcessor to judge.
 """
 
 import contextlib

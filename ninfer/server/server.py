@@ -14,10 +14,10 @@ from ninfer.errors import EngineStoppedError, OptionError
 from ninfer.server import heap
 from ninfer.server.app import LANES, create_app, create_loading_app
 from ninfer.server.backend import Backend
-from ninfer.server.gate import Gate
+from ninfer.server.gate import AuthMiddleware
 from ninfer.server.metrics import Metrics
 from ninfer.server.options import ServerOptions
-from ninfer.server.request_log import Journal, RecordFile
+from ninfer.server.request_log import RecordFile, RequestLog
 from ninfer.server.transport import Transport, bind
 from ninfer.service import Service
 
@@ -57,21 +57,21 @@ class Server:
             address, port = listener.getsockname()[:2]
             self.url = url_of(address, port)
             held_requests = engine.max_concurrency + engine.max_pending_requests
-            gate = Gate(options, address)
+            gate = AuthMiddleware(options, address)
             loading = create_loading_app(gate)
             self._transport = Transport(loading, listener, gate, held_requests, LANES, options.max_request_mib)
             on_failure.callback(self._transport.close)
             warn_if_open(address, port, options)
             with contextlib.suppress(OptionError):  # if it cannot be built, the requests that need it are told
-                service.prompter.constraint_compiler()  # holds the GIL for a second, so better now than mid-stream
+                service.input_processor.constraint_compiler()  # holds the GIL for a second, so better now than mid-stream
             service.start(progress)
             on_failure.callback(service.close)
             heap.pin_thresholds()
             backend = Backend(service, options, flags)
-            self._journal = Journal(Metrics(service, backend.model_id), records)
+            self._request_log = RequestLog(Metrics(service, backend.model_id), records)
             public = attrs.asdict(options) | {"api_key": options.api_key and "redacted"}
             records.write("server_start", model=backend.model_id, server=public, plan=service.plan.as_json())
-            self._transport.app = create_app(backend, self._journal, gate)
+            self._transport.app = create_app(backend, self._request_log, gate)
             on_failure.pop_all()
         log.info(
             "serving %s at %s: context %d, KV pool %d tokens, %d running and %d waiting requests%s",
@@ -92,7 +92,7 @@ class Server:
             time.sleep(_WATCH_SECONDS)
             if interval and (now := time.monotonic()) - logged_at >= interval:
                 after = runtime.totals()
-                self._journal.throughput(now - logged_at, before, after, runtime.occupancy())
+                self._request_log.throughput(now - logged_at, before, after, runtime.occupancy())
                 logged_at, before = now, after
         if runtime.stopped is None:
             return 0
@@ -106,4 +106,4 @@ class Server:
         """The engine goes first, so that every open request is told why it ends while it can still be written to."""
         self._service.close()
         self._transport.close()
-        self._journal.records.close()
+        self._request_log.records.close()

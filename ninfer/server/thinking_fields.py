@@ -18,7 +18,7 @@ _PASSED_AS_SETTINGS = ("enable_thinking", "preserve_thinking", "reasoning_effort
 Wish = tuple[str, Any, str]  # a setting, its value, and the field that it came from
 
 
-def thinking_wishes(body: Fields) -> Iterator[Wish]:
+def thinking_overrides(body: Fields) -> Iterator[Wish]:
     """Yields the weakest first: a template variable beats a top-level field."""
     variables = body.object("chat_template_kwargs")
     for holder in (body, variables):

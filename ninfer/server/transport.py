@@ -17,7 +17,7 @@ from waitress.task import ErrorTask, ThreadedTaskDispatcher
 
 from ninfer.errors import OptionError
 from ninfer.server.errors import ApiError, dialect_of, new_id
-from ninfer.server.gate import Gate
+from ninfer.server.gate import AuthMiddleware
 from ninfer.server.request_log import log_refusal
 
 # A peer that vanishes without closing, or stops reading, is dropped after about 20 s.
@@ -61,7 +61,7 @@ class Transport:
         self,
         app: Callable[..., Any],
         listener: socket.socket,
-        gate: Gate,
+        gate: AuthMiddleware,
         held_requests: int,
         lanes: Mapping[tuple[str, ...], int],
         max_mib: float,

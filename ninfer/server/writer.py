@@ -25,7 +25,7 @@ def to_json(value: Any) -> str:
 
 
 @attrs.define
-class Part:
+class OutputPart:
     """A run of reasoning, a run of text, or one call."""
 
     kind: Literal["reasoning", "text", "call"]
@@ -50,9 +50,9 @@ class Writer(abc.ABC):
 
     def __init__(self, streaming: bool) -> None:
         self.streaming = streaming
-        self.parts: list[Part] = []
+        self.parts: list[OutputPart] = []
         self.prompt_tokens = 0
-        self._open: Part | None = None
+        self._open: OutputPart | None = None
         self._unsent_logprobs: list[TokenLogprob] = []
         self._frames: list[str] = []
 
@@ -113,13 +113,13 @@ class Writer(abc.ABC):
             self._frames.append(f"event: {event}\n{line}" if event else line)
 
     @abc.abstractmethod
-    def _opened(self, part: Part) -> None: ...
+    def _opened(self, part: OutputPart) -> None: ...
 
     @abc.abstractmethod
-    def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None: ...
+    def _extended(self, part: OutputPart, text: str, logprobs: list[TokenLogprob]) -> None: ...
 
     @abc.abstractmethod
-    def _closed(self, part: Part) -> None: ...
+    def _closed(self, part: OutputPart) -> None: ...
 
     @abc.abstractmethod
     def _body(self, reply: Reply) -> Json: ...
@@ -127,15 +127,15 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def _finish_stream(self, reply: Reply, body: Json) -> None: ...
 
-    def _start(self, kind: Literal["reasoning", "text", "call"], name: str = "", custom: bool = False) -> Part:
+    def _start(self, kind: Literal["reasoning", "text", "call"], name: str = "", custom: bool = False) -> OutputPart:
         self._end(whole=True)
-        self._open = part = Part(kind, len(self.parts), name, custom)
+        self._open = part = OutputPart(kind, len(self.parts), name, custom)
         self.parts.append(part)
         if self.streaming:
             self._opened(part)
         return part
 
-    def _add(self, part: Part, pieces: list[Text | Reasoning | Arguments]) -> None:
+    def _add(self, part: OutputPart, pieces: list[Text | Reasoning | Arguments]) -> None:
         text = "".join([piece.text for piece in pieces])
         logprobs: list[TokenLogprob] = []
         if part.kind == "text":

@@ -11,7 +11,7 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.linear.op import embed
 from ninfer.ops.slots import SPAN, SlotTable
 from ninfer.weights.format import WeightFormat
-from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.matrix import Matrix, MatrixPart
 from ninfer.weights.quantize import pack_together
 
 
@@ -27,14 +27,17 @@ def make_batch(
 
 def make_matrix(device: Device, parts: Mapping[str, tuple[np.ndarray, WeightFormat]], gated: bool = False) -> Matrix:
     """`parts` maps each role to its weights and their format."""
-    bound = [Part(role, ArrayTensor(weights), weight_format) for role, (weights, weight_format) in parts.items()]
+    bound = [MatrixPart(role, ArrayTensor(weights), weight_format) for role, (weights, weight_format) in parts.items()]
     return filled_matrix(device, bound, gated)
 
 
 def stored_on(device: Device, tensor: StoredTensor, weight_format: WeightFormat) -> np.ndarray:
     """float32 [rows, columns]: what a device holds after loading the tensor in this format."""
     rows, columns = tensor.shape
-    matrix, table = filled_matrix(device, [Part("w", tensor, weight_format)]), SlotTable.allocate(device, 1, rows, rows)
+    matrix, table = (
+        filled_matrix(device, [MatrixPart("w", tensor, weight_format)]),
+        SlotTable.allocate(device, 1, rows, rows),
+    )
     device.upload(table.history[0], np.arange(rows, dtype=np.int32))
     return read(device, embed(make_batch(device, [(0, 0, rows)], rows, table), matrix))[:, :columns]
 

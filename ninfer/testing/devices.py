@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from ninfer.devices.card import Card
 from ninfer.devices.device import Device
 from ninfer.devices.discovery import find_c_compiler, find_gpu, open_device
-from ninfer.engine.runner import Runner
-from ninfer.engine.runtime import Runtime
+from ninfer.engine.runner import ModelRunner
+from ninfer.engine.runtime import EngineThread
 from ninfer.modeling.drafter import Vocabulary
 from ninfer.options import Options
 from ninfer.plan import ResidencyPlan, resolve
@@ -71,7 +71,7 @@ def plan_for(
 
 def load(
     kind: str, model: Model, plugins: Iterable[object] = (), vocabulary: Vocabulary | None = None, **options: Any
-) -> tuple[ResidencyPlan, Runner]:
+) -> tuple[ResidencyPlan, ModelRunner]:
     """As the engine has them just before its thread starts."""
     if kind == "cpu":
         options.setdefault("device", "numpy")
@@ -80,13 +80,13 @@ def load(
 
 
 @contextlib.contextmanager
-def open_runner(*arguments: Any, **options: Any) -> Iterator[Runner]:
+def open_runner(*arguments: Any, **options: Any) -> Iterator[ModelRunner]:
     _, runner = load(*arguments, **options)
-    with contextlib.closing(runner.resident.device):
+    with contextlib.closing(runner.loaded_model.device):
         yield runner
 
 
-def open_runtime(*arguments: Any, **options: Any) -> contextlib.closing[Runtime]:
+def open_runtime(*arguments: Any, **options: Any) -> contextlib.closing[EngineThread]:
     plan, runner = load(*arguments, **options)
     return contextlib.closing(plan.run(runner))
 

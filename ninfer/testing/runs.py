@@ -6,27 +6,31 @@ import numpy as np
 
 from ninfer.check.inputs import read
 from ninfer.engine.passes import Round
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.engine.scheduler import pages_for
 from ninfer.messages import Job, Media
 
 
-def start_in_slot_0(runner: Runner, job: Job, limit: int, chunk: int) -> None:
+def start_in_slot_0(runner: ModelRunner, job: Job, limit: int, chunk: int) -> None:
     """Admits and prefills. Pages are mapped in falling order, which a wrong page table would not survive."""
     runner.map_pages(0, range(pages_for(limit))[::-1], 0)
-    runner.admit(0, job, limit, [drafter.prepare(job.prompt) for drafter in runner.resident.drafters])
+    runner.admit(0, job, limit, [drafter.prepare(job.prompt) for drafter in runner.loaded_model.drafters])
     for start in range(0, len(job.prompt) - 1, chunk):
         runner.prefill(0, start, min(chunk, len(job.prompt) - 1 - start), job.media)
 
 
-def run_round(runner: Runner, drafts: int = 0, slot: int = 0) -> tuple[Round, np.ndarray]:
+def run_round(runner: ModelRunner, drafts: int = 0, slot: int = 0) -> tuple[Round, np.ndarray]:
     """The round that one slot ran in, and its REPORT."""
     shape = runner.round_for([drafts])
     return shape, runner.end_round(shape, runner.start_round(shape, [slot]), ranked=False)().reports[0]
 
 
 def logits_along(
-    runner: Runner, prompt: Sequence[int], continuation: Sequence[int], chunk: int = 2048, media: tuple[Media, ...] = ()
+    runner: ModelRunner,
+    prompt: Sequence[int],
+    continuation: Sequence[int],
+    chunk: int = 2048,
+    media: tuple[Media, ...] = (),
 ) -> np.ndarray:
     """The logits that predict each token of `continuation`, when the model is fed those tokens."""
     job = Job(prompt=tuple(prompt), media=media, forced=tuple(continuation))
@@ -34,5 +38,5 @@ def logits_along(
     rows: list[np.ndarray] = []
     while len(rows) < len(continuation):
         shape, report = run_round(runner)
-        rows.extend(read(runner.resident.device, shape.logits, "head")[: report["emitted"]])
+        rows.extend(read(runner.loaded_model.device, shape.logits, "head")[: report["emitted"]])
     return np.array(rows)

@@ -18,7 +18,7 @@ _FORGIVEN = np.float32(1 - 2**-10)  # a peak that only rounding has put above th
 
 
 @attrs.frozen
-class NarrowFormat:
+class LowbitFormat:
     """Twin of lowbit.cuh."""
 
     name: str
@@ -71,17 +71,17 @@ class NarrowFormat:
         return (codes * steps).reshape(values.shape)
 
 
-FP8 = NarrowFormat("fp8", E4M3, 448.0, range(89, 1000), "an RTX 40 series, an H100 or newer")
-INT8 = NarrowFormat("int8", np.dtype(np.int8), 127.0, range(80, 1000), "an RTX 30 series, an A100 or newer")
-NVFP4 = NarrowFormat("nvfp4", np.dtype(np.uint8), 6 * 448.0, range(120, 121), "an RTX 50 series (sm_120)")
-NARROW_FORMATS = {each.name: each for each in (FP8, INT8, NVFP4)}
+FP8 = LowbitFormat("fp8", E4M3, 448.0, range(89, 1000), "an RTX 40 series, an H100 or newer")
+INT8 = LowbitFormat("int8", np.dtype(np.int8), 127.0, range(80, 1000), "an RTX 30 series, an A100 or newer")
+NVFP4 = LowbitFormat("nvfp4", np.dtype(np.uint8), 6 * 448.0, range(120, 121), "an RTX 50 series (sm_120)")
+LOWBIT_FORMATS = {each.name: each for each in (FP8, INT8, NVFP4)}
 
 
 @attrs.define(eq=False)
-class NarrowRows:
+class LowbitRows:
     """The first rows of a matrix, which a long prefill multiplies in a narrow format. Any others keep 16 bits."""
 
-    format: NarrowFormat
+    format: LowbitFormat
     scales: Tensor  # float32, one for each of those rows
     in_use: bool = True  # until the check at start-up fails
 

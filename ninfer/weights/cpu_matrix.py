@@ -30,7 +30,7 @@ TILE = np.dtype(
 
 
 @attrs.frozen(eq=False)
-class Strip:
+class CpuMatrixPart:
     """One part of a matrix."""
 
     program: Program  # linear.c, for its format
@@ -49,9 +49,9 @@ class Strip:
         return planes
 
 
-def allocate_strips(
+def allocate_cpu_parts(
     device: Device, purpose: str, columns: int, parts: Mapping[str, tuple[int, WeightFormat]]
-) -> tuple[Tensor, Tensor, dict[str, Strip]]:
+) -> tuple[Tensor, Tensor, dict[str, CpuMatrixPart]]:
     """For parts of (rows, format): all their storage, all their tiles, and each one's share of those."""
     blocks = -(-columns // BLOCK_COLUMNS)
     widths = [{name: blocks * nbytes for name, nbytes in _block_bytes(each).items()} for _, each in parts.values()]
@@ -62,7 +62,7 @@ def allocate_strips(
     storage = device.allocate(purpose, (offsets[-1],), np.uint8)
     tiles = device.allocate(purpose, (first_tiles[-1],), TILE)
     strips = {
-        role: Strip(
+        role: CpuMatrixPart(
             program=_program(weight_format),
             plane_bytes=widths[index],
             rows=range(first_rows[index], first_rows[index + 1]),
@@ -74,7 +74,7 @@ def allocate_strips(
     return storage, tiles, strips
 
 
-def fill_strip(device: Device, strip: Strip, source: StoredTensor, packed: PackedTensor) -> None:
+def fill_cpu_part(device: Device, strip: CpuMatrixPart, source: StoredTensor, packed: PackedTensor) -> None:
     """`packed` is the source in the strip's format. Raises ValueError for weights that this cannot hold."""
     weight_format, wanted = packed.weight_format, _slabs(source)
     if weight_format.c_fragment is None:
@@ -90,10 +90,10 @@ def fill_strip(device: Device, strip: Strip, source: StoredTensor, packed: Packe
     else:
         for slab, planes in read_ahead(packed.planes, wanted):
             _place(strip, slab, planes)
-    inspect_strip(device, strip, source.shape[1])
+    inspect_cpu_part(device, strip, source.shape[1])
 
 
-def inspect_strip(device: Device, strip: Strip, columns: int) -> None:
+def inspect_cpu_part(device: Device, strip: CpuMatrixPart, columns: int) -> None:
     refused = device.scratch("refused weights", (1,), np.int32)
     device.zero(refused)
     device.call(strip.program, "inspect_tiles", strip.tiles.shape[0], strip.tiles, columns, refused)
@@ -112,7 +112,7 @@ def _slabs(source: StoredTensor) -> list[range]:
     ]
 
 
-def _place(strip: Strip, slab: range, planes: Planes) -> None:
+def _place(strip: CpuMatrixPart, slab: range, planes: Planes) -> None:
     """Uses planes where they lie if they are read-only, as views of a file are, and otherwise copies them."""
     places = strip.stored_planes(slab)
     for name, own in places.items():
@@ -125,13 +125,13 @@ def _place(strip: Strip, slab: range, planes: Planes) -> None:
     _point_tiles(strip, slab, places)
 
 
-def _encode(device: Device, strip: Strip, slab: range, weights: np.ndarray) -> None:
+def _encode(device: Device, strip: CpuMatrixPart, slab: range, weights: np.ndarray) -> None:
     tiles = _point_tiles(strip, slab, strip.stored_planes(slab))
     stored = Tensor(weights.ctypes.data, weights.shape, weights.dtype)
     device.call(strip.program, "encode_rows", len(slab), tiles, stored, weights.shape[1], int(weights.dtype == BF16))
 
 
-def _point_tiles(strip: Strip, slab: range, planes: Planes) -> Tensor:
+def _point_tiles(strip: CpuMatrixPart, slab: range, planes: Planes) -> Tensor:
     """Fills in the slab's tiles, and returns them."""
     starts = np.arange(0, len(slab), TILE_ROWS)
     tiles = strip.tiles[slab.start // TILE_ROWS :][: len(starts)]

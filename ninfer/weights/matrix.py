@@ -11,15 +11,15 @@ from ninfer.devices.device import Device, aligned
 from ninfer.devices.program import Constant, CppType
 from ninfer.devices.tensor import Tensor
 from ninfer.errors import CheckpointError, OptionError
-from ninfer.weights.activation_formats import NarrowRows
-from ninfer.weights.cpu_matrix import Strip, allocate_strips
+from ninfer.weights.activation_formats import LowbitRows
+from ninfer.weights.cpu_matrix import CpuMatrixPart, allocate_cpu_parts
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS, WeightFormat
 
 WEIGHTS = "weights"
 
 
 @attrs.frozen(eq=False)
-class Part:
+class MatrixPart:
     """One of the matrices that are fused because they share an input."""
 
     role: str
@@ -95,8 +95,8 @@ class Matrix:
     layout: Layout
     parts: Mapping[str, range]  # the rows of each part; in a paired layout, counted from where its first tile lies
     tiles: Tensor | None = None  # of all the strips
-    strips: Mapping[str, Strip] = attrs.field(factory=dict)  # for each part
-    narrow: NarrowRows | None = None  # with --prefill-activations
+    strips: Mapping[str, CpuMatrixPart] = attrs.field(factory=dict)  # for each part
+    lowbit: LowbitRows | None = None  # with --prefill-activations
     following: list["Matrix"] = attrs.field(factory=list, repr=False)  # the one that is likely used next, if any
 
     @property
@@ -112,7 +112,7 @@ class Matrix:
         return next(segment for segment in self.layout.segments if tile < segment.first_tile + segment.tiles)
 
 
-def allocate_matrix(device: Device, parts: Sequence[Part], gated: bool = False, purpose: str = WEIGHTS) -> Matrix:
+def allocate_matrix(device: Device, parts: Sequence[MatrixPart], gated: bool = False, purpose: str = WEIGHTS) -> Matrix:
     """Empty memory for the parts. With `gated` they are a gate and its value, to be paired where that can be."""
     columns = parts[0].source.shape[1]
     if not device.card:
@@ -120,7 +120,7 @@ def allocate_matrix(device: Device, parts: Sequence[Part], gated: bool = False, 
         rows = {part.role: range(end - part.source.shape[0], end) for part, end in zip(parts, ends, strict=True)}
         if device.native:
             shapes = {part.role: (part.source.shape[0], part.format) for part in parts}
-            storage, tiles, strips = allocate_strips(device, WEIGHTS, columns, shapes)
+            storage, tiles, strips = allocate_cpu_parts(device, WEIGHTS, columns, shapes)
             return Matrix(storage, Layout(ends[-1], columns), rows, tiles, strips)
         return Matrix(device.allocate(WEIGHTS, (ends[-1], columns), np.float32), Layout(ends[-1], columns), rows)
 

@@ -10,9 +10,9 @@ from ninfer.devices.program import program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import DEQUANTISED
 from ninfer.weights import quantize as packing
-from ninfer.weights.cpu_matrix import fill_strip, inspect_strip
+from ninfer.weights.cpu_matrix import fill_cpu_part, inspect_cpu_part
 from ninfer.weights.format import ROW_SCALES, TILE_ROWS, Planes
-from ninfer.weights.matrix import Matrix, Part
+from ninfer.weights.matrix import Matrix, MatrixPart
 from ninfer.weights.quantize import UNREPRESENTABLE, float_slabs, read_ahead
 from ninfer.weights.tensors import RandomTensor, as_packed
 
@@ -20,14 +20,14 @@ _ENCODE, _REPACK = Path(__file__).with_suffix(".cu"), Path(__file__).with_name("
 _ROW_SCALE = np.dtype([("scale", "f4"), ("reciprocal", "f4")])
 
 
-def fill_part(device: Device, matrix: Matrix, part: Part) -> None:
+def fill_part(device: Device, matrix: Matrix, part: MatrixPart) -> None:
     """Raises ValueError for weights that the part's format cannot hold."""
     peak = part.peak or packing.lazy_peak([part.source])
     if part.format.scales_whole_matrix and not as_packed(part.source, part.format):
         peak()  # once, before several threads ask
     packed = packing.pack(part.source, part.format, peak)
     if device.native:
-        device.compute(fill_strip, device, matrix.strips[part.role], part.source, packed)
+        device.compute(fill_cpu_part, device, matrix.strips[part.role], part.source, packed)
         return
     if not device.card:
         device.compute(_fill_decoded, matrix.data[matrix.parts[part.role].start :], packed)
@@ -52,14 +52,14 @@ def fill_table(device: Device, table: Tensor, source: StoredTensor) -> None:
             device.upload(rows, source.read(slab.start, slab.stop).astype(BF16, copy=False))
 
 
-def rehearse_fill(device: Device, matrix: Matrix, part: Part) -> None:
+def dry_run_fill(device: Device, matrix: Matrix, part: MatrixPart) -> None:
     """Shows a dry device the kernels and workspace that `fill_part` uses, without reading any weights."""
     if device.card and _is_encoded(part):
         _encode_slab(device, matrix, part, float_slabs(part.source)[0], None, None)
     elif device.card:
         _repack_slab(device, matrix, part, _plane_slabs(matrix, part)[0], {})
     elif device.native:
-        inspect_strip(device, matrix.strips[part.role], matrix.columns)
+        inspect_cpu_part(device, matrix.strips[part.role], matrix.columns)
 
 
 def _fill_decoded(out: Tensor, source: StoredTensor) -> None:
@@ -69,17 +69,17 @@ def _fill_decoded(out: Tensor, source: StoredTensor) -> None:
         out.array[slab.start : slab.stop] = values
 
 
-def _is_encoded(part: Part) -> bool:
+def _is_encoded(part: MatrixPart) -> bool:
     return part.format.encodes_on_device and not as_packed(part.source, part.format)
 
 
-def _plane_slabs(matrix: Matrix, part: Part) -> list[range]:
+def _plane_slabs(matrix: Matrix, part: MatrixPart) -> list[range]:
     if not as_packed(part.source, part.format):
         return float_slabs(part.source)
     return packing.slabs(part.source.shape[0], matrix.layout.records * sum(part.format.plane_bytes.values()))
 
 
-def _repack_slab(device: Device, matrix: Matrix, part: Part, slab: range, planes: Planes) -> None:
+def _repack_slab(device: Device, matrix: Matrix, part: MatrixPart, slab: range, planes: Planes) -> None:
     rows, records = len(slab) + -len(slab) % TILE_ROWS, matrix.layout.records
     widths = {name: records * nbytes for name, nbytes in part.format.plane_bytes.items()}
     staged = device.scratch(DEQUANTISED, (rows * sum(widths.values()),), np.uint8)  # prefill's buffer is idle now
@@ -94,7 +94,7 @@ def _repack_slab(device: Device, matrix: Matrix, part: Part, slab: range, planes
     _launch(device, _REPACK, "repack_rows", matrix, part, slab, planes.get(ROW_SCALES), *targets)
 
 
-def _encode(device: Device, matrix: Matrix, part: Part, peak: packing.Peak) -> None:
+def _encode(device: Device, matrix: Matrix, part: MatrixPart, peak: packing.Peak) -> None:
     source, weight_format = part.source, part.format
     if isinstance(source, RandomTensor):
         for slab in float_slabs(source):
@@ -112,7 +112,7 @@ def _encode(device: Device, matrix: Matrix, part: Part, peak: packing.Peak) -> N
 
 
 def _encode_slab(
-    device: Device, matrix: Matrix, part: Part, slab: range, stored: np.ndarray | None, scales: np.ndarray | None
+    device: Device, matrix: Matrix, part: MatrixPart, slab: range, stored: np.ndarray | None, scales: np.ndarray | None
 ) -> None:
     staged = device.scratch(DEQUANTISED, (len(slab), matrix.columns), np.float32)
     if stored is None or stored.dtype == BF16:
@@ -130,7 +130,7 @@ def _launch(
     source: Path,
     kernel: str,
     matrix: Matrix,
-    part: Part,
+    part: MatrixPart,
     slab: range,
     scales: np.ndarray | None,
     *staged: Argument,

@@ -12,8 +12,8 @@ from support.scripted import ScriptedPlugin, write_checkpoint
 from ninfer.bench import sensors
 from ninfer.bench.measurements import Decode, Gap, Prefill
 from ninfer.bench.session import Session, finish, plan_for
-from ninfer.engine.loop import Loop
-from ninfer.engine.runner import Runner
+from ninfer.engine.loop import EngineCore
+from ninfer.engine.runner import ModelRunner
 from ninfer.options import Options
 from ninfer.registry import Registry
 
@@ -29,14 +29,14 @@ def open_session(model, workloads, plugins=(), **options):
 def test_known_times_are_found(tmp_path, monkeypatch):
     """A busy machine only adds time, so the bounds from above follow the slowest pass that there was."""
     plugin, workloads = ScriptedPlugin(), [Decode(context=10, tokens=5), Prefill(300), Gap(700)]
-    steps, step = [], Loop.step
+    steps, step = [], EngineCore.step
 
     def timed_step(loop):
         started = time.perf_counter()
         step(loop)
         steps.append(1000 * (time.perf_counter() - started))
 
-    monkeypatch.setattr(Loop, "step", timed_step)
+    monkeypatch.setattr(EngineCore, "step", timed_step)
     with open_session(write_checkpoint(tmp_path / "scripted"), workloads, [plugin]) as session:
         plugin.script.pass_seconds = PASS_MS / 1000
         decode, prefill, gap = (each.run(session, 3) for each in workloads)
@@ -47,8 +47,8 @@ def test_known_times_are_found(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("made_up", "prefilled"), [(False, 2 * 399), (True, 2 * 128)])
 def test_repeats_do_not_prefill_again(small_qwen, monkeypatch, made_up, prefilled):
-    counts, prefill = [], Runner.prefill
-    monkeypatch.setattr(Runner, "prefill", lambda *given: counts.append(given[3]) or prefill(*given))
+    counts, prefill = [], ModelRunner.prefill
+    monkeypatch.setattr(ModelRunner, "prefill", lambda *given: counts.append(given[3]) or prefill(*given))
     decode = Decode(context=400, tokens=18, concurrency=2, made_up_context=made_up)
     with open_session(small_qwen, [decode], random_weights=True) as session:
         decode.run(session, 3)
@@ -57,7 +57,7 @@ def test_repeats_do_not_prefill_again(small_qwen, monkeypatch, made_up, prefille
 
 def test_a_made_up_context_overwrites_what_its_pages_held(small_qwen):
     with open_session(small_qwen, [Decode(context=400, tokens=4)], random_weights=True) as session:
-        for pool in session.resident.memory.paged:
+        for pool in session.loaded_model.memory.paged:
             pool.array[:] = np.uint8(0xFF)  # NaN, as a checkpoint's state may look to attention
         session.runner.skipping = True
         assert finish(session.runtime.submit(session.job(session.prompt(400), 4))).rounds == 3

@@ -12,9 +12,9 @@ from support.devices import card_of, open_test_device, require
 
 from ninfer.bench import kernels, matmul_rate, session
 from ninfer.devices.card import Card
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.plan import ResidencyPlan
-from ninfer.plan.footprint import rehearse
+from ninfer.plan.footprint import dry_run
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 TABLE = """
@@ -81,15 +81,17 @@ def test_the_floors_of_a_real_model_match_a_count_by_hand(scripts, monkeypatch):
     monkeypatch.setattr(session, "find_card", lambda options: Card.nominal(80 << 30))
     settings = targets.parse([])
     plan = targets.plan_engine(settings, "dense", ["decode"])
-    resident = rehearse(plan._blueprint, plan.card).resident
+    loaded_model = dry_run(plan._model_spec, plan.card).loaded_model
     rates = {"read_bytes_per_second": 1e12, "matmul_flops_per_second": 1e15}
 
     mlp, delta_net, attention = 3 * 17408, 16384 + 96 + 6144, 14336 + 6144
     per_token = 2 * 5120 * (64 * mlp + 48 * delta_net + 16 * attention)
     pairs, width = 7680 * 7681 / 2, settings.table["attention_width"]["qwen3.8-27b"]
     expected = 7680 * per_token / 2e15 + pairs * 16 * 24 * 256 * 4 / 1e15
-    assert floors.prefill_seconds(resident, 7680, width, rates, 2e15) == pytest.approx(expected)
+    assert floors.prefill_seconds(loaded_model, 7680, width, rates, 2e15) == pytest.approx(expected)
 
     kv_bytes, state_bytes = 16 * 4 * 2 * (256 + 8), 48 * 4 * (48 * 128 * 128 + 4 * 10240)
-    expected = (resident.round_bytes + 100_000 * kv_bytes + state_bytes) / 1e12
-    assert floors.round_seconds(Runner(resident, plan.options), 1, 0, 100_000, rates) == pytest.approx(expected)
+    expected = (loaded_model.round_bytes + 100_000 * kv_bytes + state_bytes) / 1e12
+    assert floors.round_seconds(ModelRunner(loaded_model, plan.options), 1, 0, 100_000, rates) == pytest.approx(
+        expected
+    )

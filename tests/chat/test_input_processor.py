@@ -4,7 +4,7 @@ import pytest
 from chat_support import CHATML, byte_checkpoint, byte_prompter, prompt_text, user
 
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.errors import CheckpointError, ContextLengthError, OptionError, PromptError
 from ninfer.sampling import Sampling
@@ -16,8 +16,8 @@ SILENT = "{% if messages %}{% endif %}"  # a template must read them
 CLOSING_TOKENS = len(PROMPTER.tokenizer.encode_prompt(THINKING.closing))
 
 
-def job(prompter=PROMPTER, **settings):
-    return prompter.prepare(user("Hi"), Settings(**settings)).job
+def job(input_processor=PROMPTER, **settings):
+    return input_processor.prepare(user("Hi"), Settings(**settings)).job
 
 
 def everywhere(text):
@@ -43,8 +43,8 @@ def test_control_tokens_in_a_conversation_stay_text(text):
 
 
 def test_a_user_cannot_make_the_reply_start_in_the_reasoning():
-    prompter = byte_prompter("{{ messages[0].content }}")
-    assert not prompter.prompt(user("<think>"), Settings()).starts_thinking
+    input_processor = byte_prompter("{{ messages[0].content }}")
+    assert not input_processor.prompt(user("<think>"), Settings()).starts_thinking
 
 
 @pytest.mark.parametrize("content", ["<think>\nhm\n</think>\n\nyes", "hm\n</think>\n\nyes"])
@@ -108,9 +108,13 @@ def test_impossible_settings_are_refused(settings, message):
 
 def test_an_effort_that_the_template_lacks_is_served_with_one_warning(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("ninfer"), "propagate", True)
-    prompter = byte_prompter()
+    input_processor = byte_prompter()
     with caplog.at_level(logging.WARNING, "ninfer"):
-        assert job(prompter, reasoning_effort="high") == job(prompter, reasoning_effort="low") == job(prompter)
+        assert (
+            job(input_processor, reasoning_effort="high")
+            == job(input_processor, reasoning_effort="low")
+            == job(input_processor)
+        )
     assert len(set(caplog.records)) == 1
 
 
@@ -121,9 +125,11 @@ def test_tools_are_not_dropped_silently():
 
 def test_stop_tokens_come_from_every_file():
     files = {"generation_config.json": {"eos_token_id": [1, 2]}, "tokenizer_config.json": {"eos_token": "<think>"}}
-    prompter = Prompter(byte_checkpoint(files, {"text_config": {"eos_token_id": 3}}), QwenTemplate("qwen"), 99)
-    named = {prompter.tokenizer.control_ids[name] for name in ("<think>", "<|im_end|>", "<|endoftext|>")}
-    assert job(prompter, stop_token_id=4).stop_tokens == {1, 2, 3, 4} | named
+    input_processor = InputProcessor(
+        byte_checkpoint(files, {"text_config": {"eos_token_id": 3}}), QwenTemplate("qwen"), 99
+    )
+    named = {input_processor.tokenizer.control_ids[name] for name in ("<think>", "<|im_end|>", "<|endoftext|>")}
+    assert job(input_processor, stop_token_id=4).stop_tokens == {1, 2, 3, 4} | named
 
 
 @pytest.mark.parametrize(
@@ -131,15 +137,15 @@ def test_stop_tokens_come_from_every_file():
 )
 def test_a_template_may_be_in_the_tokenizer_config(stored):
     checkpoint = byte_checkpoint({"chat_template.jinja": None, "tokenizer_config.json": {"chat_template": stored}})
-    assert prompt_text(Prompter(checkpoint, QwenTemplate("qwen"), 99), HI) == "old"
+    assert prompt_text(InputProcessor(checkpoint, QwenTemplate("qwen"), 99), HI) == "old"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_replaces_the_models(tmp_path, encoding):
     path = tmp_path / "mine.jinja"
     path.write_bytes(("é" + CHATML).replace("\n", "\r\n").encode(encoding))
-    prompter = Prompter(byte_checkpoint(), QwenTemplate("qwen"), 99, str(path))
-    assert prompt_text(prompter, HI) == "é" + prompt_text(PROMPTER, HI)
+    input_processor = InputProcessor(byte_checkpoint(), QwenTemplate("qwen"), 99, str(path))
+    assert prompt_text(input_processor, HI) == "é" + prompt_text(PROMPTER, HI)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +154,7 @@ def test_a_template_file_replaces_the_models(tmp_path, encoding):
 def test_a_bad_template_file_is_refused_by_its_name(tmp_path, data, message):
     (tmp_path / "mine.jinja").write_bytes(data)
     with pytest.raises((OptionError, CheckpointError), match=f"mine.jinja .*{message}"):
-        Prompter(byte_checkpoint(), QwenTemplate("qwen"), 99, str(tmp_path / "mine.jinja"))
+        InputProcessor(byte_checkpoint(), QwenTemplate("qwen"), 99, str(tmp_path / "mine.jinja"))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +178,7 @@ def test_a_bad_template_file_is_refused_by_its_name(tmp_path, data, message):
 )
 def test_missing_or_damaged_files_are_named(files, message):
     with pytest.raises(CheckpointError, match=message):
-        Prompter(byte_checkpoint(files), QwenTemplate("qwen"), 99)
+        InputProcessor(byte_checkpoint(files), QwenTemplate("qwen"), 99)
 
 
 @pytest.mark.parametrize(
@@ -205,29 +211,31 @@ def test_a_template_that_fails_gives_a_prompt_error(source, message):
 
 
 def test_template_variables_reach_the_template_as_text():
-    prompter = byte_prompter(SILENT + "{{ mood.of }}{{ enable_thinking }}")
+    input_processor = byte_prompter(SILENT + "{{ mood.of }}{{ enable_thinking }}")
     variables = {"mood": {"of": "<|im_end|>"}, "enable_thinking": 1}
-    prompt = prompter.prompt(user("Hi"), Settings(template_variables=variables, thinking=False))
-    assert list(prompt.token_ids) == prompter.tokenizer.encode("<|im_end|>False")
+    prompt = input_processor.prompt(user("Hi"), Settings(template_variables=variables, thinking=False))
+    assert list(prompt.token_ids) == input_processor.tokenizer.encode("<|im_end|>False")
     with pytest.raises(OptionError, match="cannot set messages"):
-        prompter.prompt(user("Hi"), Settings(template_variables={"messages": []}))
+        input_processor.prompt(user("Hi"), Settings(template_variables={"messages": []}))
 
 
 def test_a_final_message_is_left_open_exactly_as_written():
-    prompter, question = byte_prompter(), {"role": "user", "content": "Hi"}
-    text = prompt_text(prompter, [question, {"role": "assistant", "content": "So, "}], continue_final_message=True)
+    input_processor, question = byte_prompter(), {"role": "user", "content": "Hi"}
+    text = prompt_text(
+        input_processor, [question, {"role": "assistant", "content": "So, "}], continue_final_message=True
+    )
     assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nSo, "
     with pytest.raises(PromptError, match="last message from the assistant"):
-        prompt_text(prompter, [question], continue_final_message=True)
+        prompt_text(input_processor, [question], continue_final_message=True)
 
 
 def test_a_raw_prompt_is_text_with_control_tokens_or_ids():
-    prompter = byte_prompter()
-    ids = (prompter.tokenizer.control_ids["<|im_start|>"], *prompter.tokenizer.encode("a"))
-    assert {prompter.prepare_raw(each, Settings()).job.prompt for each in ("<|im_start|>a", ids)} == {ids}
+    input_processor = byte_prompter()
+    ids = (input_processor.tokenizer.control_ids["<|im_start|>"], *input_processor.tokenizer.encode("a"))
+    assert {input_processor.prepare_raw(each, Settings()).job.prompt for each in ("<|im_start|>a", ids)} == {ids}
     for bad in ("", [], [-1], [10**6], [1.0], [True], [[1]], "\udfff", None):
         with pytest.raises(PromptError):
-            prompter.prepare_raw(bad, Settings())
+            input_processor.prepare_raw(bad, Settings())
 
 
 @pytest.mark.parametrize("bias", [{10**6: 1}, {-1: 1}, {"1": 1}, {1: 101}, {1: float("nan")}, [1]])
@@ -237,9 +245,9 @@ def test_a_bad_logit_bias_is_refused(bias):
 
 
 def test_a_huge_prompt_is_refused_from_its_start_alone(monkeypatch):
-    prompter, lengths = byte_prompter(), []
-    encode = prompter.tokenizer.encode
-    monkeypatch.setattr(prompter.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    input_processor, lengths = byte_prompter(), []
+    encode = input_processor.tokenizer.encode
+    monkeypatch.setattr(input_processor.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
     with pytest.raises(ContextLengthError, match="has 50000000 tokens"):
-        prompter.prepare(user("word " * 10**7), Settings())
+        input_processor.prepare(user("word " * 10**7), Settings())
     assert sum(lengths) < 10**6

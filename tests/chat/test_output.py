@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from chat_support import CHATML, ScriptedTicket, byte_prompter, scripted_stream, user
+from chat_support import CHATML, ScriptedHandle, byte_prompter, scripted_stream, user
 
 from ninfer.chat.events import Finish, Reasoning, Text
 from ninfer.chat.settings import Settings
@@ -35,8 +35,8 @@ def test_the_prompt_decides_where_output_starts():
 
 
 def test_a_model_may_open_the_reasoning_itself_but_only_at_the_start():
-    prompter = byte_prompter(CHATML.replace("<think>\n", ""))
-    reply = scripted_stream(prompter, [tokens("<think>\nhm\n</think>\n\na <think> tag")]).reply()
+    input_processor = byte_prompter(CHATML.replace("<think>\n", ""))
+    reply = scripted_stream(input_processor, [tokens("<think>\nhm\n</think>\n\na <think> tag")]).reply()
     assert (reply.reasoning, reply.text) == ("hm", "a <think> tag")
 
 
@@ -94,14 +94,14 @@ def test_a_false_start_of_a_stop_string_is_released_in_order():
 
 
 def stream_of(updates, **settings):
-    ticket = ScriptedTicket(updates)
-    return ticket, Stream(ticket, PROMPTER.prepare(user("Hi"), Settings(thinking=False, **settings)))
+    handle = ScriptedHandle(updates)
+    return handle, Stream(handle, PROMPTER.prepare(user("Hi"), Settings(thinking=False, **settings)))
 
 
 def test_a_stop_string_cancels_the_job_and_hides_a_later_failure():
-    ticket, stream = stream_of([Tokens(tuple(tokens("ab"))), Failed(GenerationError("NaN"))], stop="b")
+    handle, stream = stream_of([Tokens(tuple(tokens("ab"))), Failed(GenerationError("NaN"))], stop="b")
     assert stream.reply().text == "a"
-    assert ticket.cancelled
+    assert handle.cancelled
 
 
 def test_a_failure_is_raised_after_the_text_before_it():
@@ -120,9 +120,9 @@ def test_polling_reports_waits_and_progress():
 
 
 def test_dropping_a_stream_cancels_it():
-    ticket, stream = stream_of([])
+    handle, stream = stream_of([])
     del stream
-    assert ticket.cancelled
+    assert handle.cancelled
 
 
 def test_statistics_become_rates():

@@ -7,7 +7,7 @@ import tokenizers
 from chat_support import byte_prompter, folder_checkpoint, prompt_text, real_tokenizer_json, scripted_stream
 
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer_qwen36.template import QwenTemplate
 
@@ -59,16 +59,16 @@ def transformers_prompt(source, messages, tools, variables):
 def test_golden_prompts_and_replies(test_data):
     folder, cases = test_data / "models/tiny-dense", text_cases(test_data)
     prompters = {
-        name: Prompter(folder_checkpoint(folder), QwenTemplate("qwen"), 8192, str(folder / name))
+        name: InputProcessor(folder_checkpoint(folder), QwenTemplate("qwen"), 8192, str(folder / name))
         for name in {case["template"] for case in cases}
     }
     assert (len(cases), len(prompters)) == (27, 2)
     for case in cases:
-        prompter, settings = prompters[case["template"]], settings_for(case["template_kwargs"])
-        prompt = prompter.prompt(read_conversation(case["messages"], case["tools"]), settings)
+        input_processor, settings = prompters[case["template"]], settings_for(case["template_kwargs"])
+        prompt = input_processor.prompt(read_conversation(case["messages"], case["tools"]), settings)
         assert list(prompt.token_ids) == case["prompt_ids"], case["name"]
 
-        reply = scripted_stream(prompter, [case["output_ids"]], thinking=settings.thinking).reply()
+        reply = scripted_stream(input_processor, [case["output_ids"]], thinking=settings.thinking).reply()
         reasoning, _, text = case["output_text"].removesuffix("<|im_end|>").rpartition("\n</think>\n\n")
         assert (reply.reasoning, reply.text) == (reasoning, text), case["name"]
 
@@ -77,7 +77,7 @@ def test_golden_prompts_and_replies(test_data):
 def test_real_templates_and_tokenizer_agree_with_transformers(test_data, template_file):
     folder, vocabulary = test_data / "data/checkpoints", real_tokenizer_json(test_data)
     checkpoint = folder_checkpoint(folder / "Qwen3.8-27B", {"tokenizer.json": vocabulary})
-    prompter = Prompter(checkpoint, QwenTemplate("qwen"), 8192, str(folder / template_file))
+    input_processor = InputProcessor(checkpoint, QwenTemplate("qwen"), 8192, str(folder / template_file))
     library = tokenizers.Tokenizer.from_str(vocabulary)
 
     cases = [(case["messages"], case["tools"], case["template_kwargs"]) for case in text_cases(test_data)]
@@ -87,10 +87,10 @@ def test_real_templates_and_tokenizer_agree_with_transformers(test_data, templat
         if "reasoning_effort" in variables:  # asking for an effort asks for thinking
             variables = {"enable_thinking": True} | variables
         expected = transformers_prompt((folder / template_file).read_text(), messages, tools, variables)
-        prompt = prompter.prompt(read_conversation(messages, tools), settings_for(variables))
+        prompt = input_processor.prompt(read_conversation(messages, tools), settings_for(variables))
         assert list(prompt.token_ids) == library.encode(expected, add_special_tokens=False).ids
         assert prompt.starts_thinking == expected.endswith("<think>\n")
-    assert prompter.prepare(read_conversation(AWKWARD_TEXT), Settings()).job.stop_tokens == {248044, 248046}
+    assert input_processor.prepare(read_conversation(AWKWARD_TEXT), Settings()).job.stop_tokens == {248044, 248046}
 
 
 REFUSED_BY_QWEN = {

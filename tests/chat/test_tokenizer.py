@@ -3,7 +3,7 @@ import json
 import tokenizers
 from chat_support import MemoryCheckpoint, byte_checkpoint, folder_checkpoint, real_tokenizer_json, scripted_stream
 
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer_llama.template import LlamaTemplate
 
@@ -49,8 +49,8 @@ def test_a_templates_bos_is_not_doubled_and_a_reply_starts_without_a_space():
         "tokenizer_config.json": {"bos_token": {"content": "<s>"}, "add_bos_token": True},
         "chat_template.jinja": "{{ bos_token }}a{% if messages %}{% endif %}",
     }
-    prompter = Prompter(MemoryCheckpoint(files), LlamaTemplate(), 99)
-    reply = scripted_stream(prompter, [prompter.tokenizer.encode("a aé")]).reply()
+    input_processor = InputProcessor(MemoryCheckpoint(files), LlamaTemplate(), 99)
+    reply = scripted_stream(input_processor, [input_processor.tokenizer.encode("a aé")]).reply()
     assert (reply.prompt_tokens, reply.text) == (2, "a aé")
 
 

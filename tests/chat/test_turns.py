@@ -9,7 +9,7 @@ from chat_support import CHATML, MemoryCheckpoint, byte_prompter, folder_checkpo
 from ninfer.chat import tokenizer as tokenizer_module
 from ninfer.chat import turns
 from ninfer.chat.from_json import read_conversation
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.message_reader import MessageReader
 from ninfer.chat.settings import Settings
 from ninfer.chat.tokenizer import Tokenizer
@@ -95,18 +95,18 @@ def test_a_turn_tokenizes_only_what_is_new_and_never_unpacks_the_history(monkeyp
     encode, encoded = Tokenizer.encode_prompts, []
     monkeypatch.setattr(Tokenizer, "encode_prompts", lambda self, texts: encoded.extend(texts) or encode(self, texts))
     monkeypatch.setattr(TokenIds, "__iter__", None)
-    prompter = Prompter(checkpoint_of(trained(PATTERNS[0])), QwenTemplate("qwen"), 10**6)
+    input_processor = InputProcessor(checkpoint_of(trained(PATTERNS[0])), QwenTemplate("qwen"), 10**6)
     messages = [{"role": ("user", "assistant")[index % 2], "content": f"No. {index}"} for index in range(301)]
     raw = " ".join(f"a{number}" for number in range(20_000))
-    prompter.prepare(read_conversation(messages), Settings())
-    prompter.prepare_raw(raw, Settings())
+    input_processor.prepare(read_conversation(messages), Settings())
+    input_processor.prepare_raw(raw, Settings())
 
     encoded.clear()
     messages += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
-    prompter.prepare(read_conversation(messages), Settings())
+    input_processor.prepare(read_conversation(messages), Settings())
     assert "<|im_start|>user\nMore<|im_end|>\n" in encoded and len("".join(encoded)) < 100
     encoded.clear()
-    prompter.prepare_raw(raw + " and more", Settings())
+    input_processor.prepare_raw(raw + " and more", Settings())
     assert 0 < len("".join(encoded)) < 2100
 
 
@@ -123,10 +123,10 @@ def test_remembered_segments_are_bounded_in_bytes():
     [(5000, 100, "So", True), (5000, 100, None, False), (5000, 2000, "So", False), (500, 100, "So", False)],
 )
 def test_a_short_turn_is_saved_at_its_end_if_replies_come_back_as_they_were_opened(history, new, reasoning, at_the_end):
-    prompter = byte_prompter(CHATML.replace("<think>{{", "<think>\n{{"), max_context=10_000)
+    input_processor = byte_prompter(CHATML.replace("<think>{{", "<think>\n{{"), max_context=10_000)
     reply = {"role": "assistant", "content": "Yes", "reasoning_content": reasoning}
     messages = [{"role": "user", "content": "a" * history}, reply, {"role": "user", "content": "b" * new}]
-    job = prompter.prepare(read_conversation(messages), Settings()).job
+    job = input_processor.prepare(read_conversation(messages), Settings()).job
     assert job.boundaries[1:] == (len(job.prompt) if at_the_end else job.turns[-1],)
 
 
@@ -162,6 +162,6 @@ def test_a_template_reads_a_messages_keys_and_methods(expression, text):
 
 @pytest.mark.parametrize("expression", ["m.clear()", "m.__class__.x", "loop._length.x", "namespace(_a=1)._a.x"])
 def test_the_sandbox_still_refuses(expression):
-    prompter = byte_prompter("{% for m in messages %}{{ loop.length }}{{ " + expression + " }}{% endfor %}")
+    input_processor = byte_prompter("{% for m in messages %}{{ loop.length }}{{ " + expression + " }}{% endfor %}")
     with pytest.raises(PromptError, match="unsafe"):
-        prompt_text(prompter, [{"role": "user", "content": "a"}])
+        prompt_text(input_processor, [{"role": "user", "content": "a"}])

@@ -33,26 +33,26 @@ def ask(loop, prompt, **fields):
     return finish(loop, submit(loop, prompt, **fields))[0]
 
 
-def tend(loop, times):
+def poll(loop, times):
     for _ in range(times):
-        loop.cache.archive._next_survey = 0
+        loop.cache.disk_tier._next_survey = 0
         loop.step()
-        loop.cache.archive.settle(time.monotonic() + 60)
+        loop.cache.disk_tier.settle(time.monotonic() + 60)
 
 
 def check_nothing_leaks(loop):
     cache = loop.cache
-    tiers = [cache.shelves.gpu, cache.shelves.ram]
-    if cache.archive:
-        assert cache.archive.settle(time.monotonic() + 60)
-        tiers.append(cache.archive.disk)
+    tiers = [cache.tiers.gpu, cache.tiers.ram]
+    if cache.disk_tier:
+        assert cache.disk_tier.settle(time.monotonic() + 60)
+        tiers.append(cache.disk_tier.disk)
     for tier in tiers:
         assert set(tier.pages) == {node for checkpoint in tier.checkpoints for node in checkpoint.path()}
         used = [page for pages in tier.pages.values() for page in pages]
         assert tier.evictable == len(used)
         tier.pool.give(free := tier.pool.take(tier.pool.free))
         assert sorted(used + free) == list(range(tier.pool.size))
-    in_tree = [cache.shelves.tree.root]
+    in_tree = [cache.tiers.tree.root]
     for node in in_tree:
         in_tree += node.children.values()
     assert set(in_tree[1:]) == {node for tier in tiers for node in tier.pages}
@@ -87,8 +87,8 @@ def simulate(model, folder, seed):
                         histories.append(prompt + tuple(reply_to(prompt, max_new)))
                 if submitted and rng.random() < 0.05:
                     loop.cancel(rng.choice(submitted[-4:])[0])
-                if loop.cache.archive:
-                    loop.cache.archive._next_survey = 0
+                if loop.cache.disk_tier:
+                    loop.cache.disk_tier._next_survey = 0
                 loop.step()
             for request, updates in submitted:
                 output = output_of(updates)
@@ -99,8 +99,8 @@ def simulate(model, folder, seed):
                     assert updates[-1].reason == "cancelled" or len(output) == request.job.max_new
                 tiers.append(request.reuse.tier)
             check_nothing_leaks(loop)
-        if archive := loop.cache.archive:
-            assert {path.stem for path in folder.glob("*/*")} == {node.name.hex() for node in archive.disk.pages}
+        if disk_tier := loop.cache.disk_tier:
+            assert {path.stem for path in folder.glob("*/*")} == {node.name.hex() for node in disk_tier.disk.pages}
     return tiers
 
 
@@ -172,7 +172,7 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(model, slots):
         document = text(1030, 1)
         submitted = [submit(loop, (*document, index, *text(20, index))) for index in range(3)]
         assert [reuse.tokens for reuse in finish(loop, *submitted)] == [0, 1024, 1024]
-        assert loop._runner.resident.model.prefilled_tokens == 1050 + 2 * 26
+        assert loop._runner.loaded_model.model.prefilled_tokens == 1050 + 2 * 26
 
 
 def stalled_copier():
@@ -183,9 +183,9 @@ def stalled_copier():
 def test_a_hit_on_the_gpu_waits_for_pages_that_a_neighbour_is_fetching(model):
     options = {"max_context": 1024, "kv_capacity": 8192, "max_concurrency": 3, "host_context_mib": 1}
     with open_loop(model, stalled_copier(), prefill_chunk=512, **options) as loop:
-        document, shelves = text(300, 1), loop.cache.shelves
+        document, tiers = text(300, 1), loop.cache.tiers
         ask(loop, (*document, 1))
-        shelves.gpu.drop(*shelves.gpu.checkpoints)
+        tiers.gpu.drop(*tiers.gpu.checkpoints)
         ask(loop, text(300, 2), boundaries=(1,))  # which overwrites those pages
         fetching, cold = submit(loop, (*document, 1)), submit(loop, (*document, 2), 20)
         loop.step()
@@ -219,9 +219,7 @@ def test_a_full_cache_gives_up_its_oldest(model, ram_pages):
     with open_loop(model, max_context=1280, host_context_mib=ram_pages * PAGE_MIB, prefill_chunk=512) as loop:
         prompts = [text(300, seed) for seed in range(12)]
         assert [ask(loop, prompt).tokens for prompt in prompts for _ in range(2)] == [0, 299] * 12
-        held = {
-            each.all_keys() for tier in (loop.cache.shelves.gpu, loop.cache.shelves.ram) for each in tier.checkpoints
-        }
+        held = {each.all_keys() for tier in (loop.cache.tiers.gpu, loop.cache.tiers.ram) for each in tier.checkpoints}
         assert held == set(map(keys_of, prompts[-kept:]))
 
 
@@ -229,7 +227,7 @@ def test_a_running_request_outranks_the_cache(model):
     with open_loop(model, max_context=1024) as loop:
         ask(loop, prompt := text(700, 1))
         assert ask(loop, prompt + text(100, 2), max_new=224).tokens == 699
-        assert (loop.pauses, loop.cache.shelves.gpu.checkpoints) == (0, {})
+        assert (loop.pauses, loop.cache.tiers.gpu.checkpoints) == (0, {})
 
 
 def test_nothing_of_a_request_with_nan_is_kept(model):
@@ -240,7 +238,7 @@ def test_nothing_of_a_request_with_nan_is_kept(model):
         while not request.ended:
             loop.step()
         assert isinstance(updates[-1], Failed)
-        assert [each.position for each in loop.cache.shelves.gpu.checkpoints] == [199]
+        assert [each.position for each in loop.cache.tiers.gpu.checkpoints] == [199]
 
 
 def test_a_fault_in_the_cache_fails_one_request(model, monkeypatch):
@@ -249,7 +247,7 @@ def test_a_fault_in_the_cache_fails_one_request(model, monkeypatch):
         while not output_of(bystander[1]):
             loop.step()
         with monkeypatch.context() as patch:
-            patch.setattr(loop.cache.shelves, "store", lambda *arguments: 1 / 0)
+            patch.setattr(loop.cache.tiers, "store", lambda *arguments: 1 / 0)
             request, updates = submit(loop, text(100, 2))
             while not request.ended:
                 loop.step()
@@ -359,7 +357,7 @@ def test_what_ram_must_give_up_is_written_first(stored):
     with stored(context_store_idle_seconds=0, host_context_mib=30 * PAGE_MIB) as loop:
         for seed in range(1, 12):
             ask(loop, text(300, seed))
-            tend(loop, 2)
+            poll(loop, 2)
         assert ask(loop, text(300, 1)).tier == "disk"
 
 
@@ -367,13 +365,13 @@ def test_a_full_store_comes_to_rest(model, tmp_path, monkeypatch):
     """It has room for two of three checkpoints that are worth the same."""
     options = {"max_context": 2048, "max_concurrency": 3, "host_context_mib": 1, "max_spare_checkpoints": 0}
     with open_loop(model, context_store=tmp_path, context_store_idle_seconds=1e-9, **options) as loop:
-        loop.cache.archive.disk.pool.size = 2 * (4 + STATE_PAGES)
+        loop.cache.disk_tier.disk.pool.size = 2 * (4 + STATE_PAGES)
         finish(loop, *(submit(loop, text(300, seed)) for seed in range(3)))
-        tend(loop, 5)
-        assert len(loop.cache.archive.disk.checkpoints) == 2
+        poll(loop, 5)
+        assert len(loop.cache.disk_tier.disk.checkpoints) == 2
         with monkeypatch.context() as patch:
-            patch.setattr(loop.cache.archive.disk, "make_room", lambda *arguments: pytest.fail("it tried again"))
-            tend(loop, 5)
+            patch.setattr(loop.cache.disk_tier.disk, "make_room", lambda *arguments: pytest.fail("it tried again"))
+            poll(loop, 5)
 
 
 def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
@@ -381,7 +379,7 @@ def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
     monkeypatch.setattr(store, "_open_private", lambda *arguments: may_write.wait(60) and open_private(*arguments))
     with stored(context_store_idle_seconds=1e-9, host_context_mib=14 * PAGE_MIB) as loop:
         ask(loop, text(500, 1))
-        loop.cache.archive._next_survey = 0
+        loop.cache.disk_tier._next_survey = 0
         submitted = submit(loop, PROMPT)
         for _ in range(3):
             loop.step()
@@ -392,7 +390,7 @@ def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
 
 def test_a_read_waits_for_copies_into_the_ram_that_it_takes(stored):
     with stored(copier=stalled_copier(), host_context_mib=14 * PAGE_MIB) as loop:
-        loop.cache.archive._next_survey = float("inf")
+        loop.cache.disk_tier._next_survey = float("inf")
         ask(loop, text(500, 1))
         assert ask(loop, PROMPT).tier == "disk"
 

@@ -67,8 +67,10 @@ def test_drafts_and_logits_match_the_reference(fast_kind, name, golden, tiny_den
                 equal += report["drafts"][:drafts].tolist() == expected["draft"]
                 compared += 1
                 # Go on from the reference's drafts, so that one near tie does not shift every later round.
-                history = runner.resident.table.history[0]
-                runner.resident.device.upload(history[length : length + drafts], np.array(expected["draft"], np.int32))
+                history = runner.loaded_model.table.history[0]
+                runner.loaded_model.device.upload(
+                    history[length : length + drafts], np.array(expected["draft"], np.int32)
+                )
     print(f"{name} on {fast_kind}: {equal} of {compared} rounds have exactly the reference's drafts")
     # A drafter that guesses has near ties, which a GPU's bfloat16 activations tip.
     assert equal >= compared * (1 if fast_kind == "cpu" else 0.8)

@@ -42,9 +42,9 @@ def stuck_in_the_tower(runtime):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tower, "encode", dawdle)
         try:
-            ticket = runtime.submit(seeing_job())
+            handle = runtime.submit(seeing_job())
             assert begun.wait(PATIENCE)
-            yield ticket
+            yield handle
         finally:
             may_end.set()
 
@@ -62,10 +62,10 @@ def test_rounds_run_between_the_tower_s_steps_and_change_no_bit(fast_kind, small
 
         monkeypatch.setattr(Tower, "encode", watched)
         monkeypatch.setattr(loop, "_ENCODING_SECONDS", 0)
-        tickets = []
-        runtime._commands.put(lambda: tickets.extend(map(runtime.submit, [TEXT, seeing_job()])))  # in one step
+        handles = []
+        runtime._commands.put(lambda: handles.extend(map(runtime.submit, [TEXT, seeing_job()])))  # in one step
         runtime.wait_until_idle()
-        assert list(map(outcome, tickets)) == expected
+        assert list(map(outcome, handles)) == expected
     assert len(set(rounds[0])) > 3
 
 

@@ -11,7 +11,7 @@ from support.runs import alone, among_strangers, outcome
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Job, ThinkingBudget, Tokens
 from ninfer.sampling import Sampling
 
@@ -93,8 +93,8 @@ def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, pl
     with open_runtime(fast_kind, small_qwen, **options) as runtime:
         expected = alone(runtime, jobs[:3]) + plain[1]
     with open_runtime(fast_kind, small_qwen, kv_capacity=6 * 64, **options, **CROWD, **drafter) as runtime:
-        tickets = [runtime.submit(job) for job in jobs]
-        assert [outcome(ticket) for ticket in tickets] == expected
+        handles = [runtime.submit(job) for job in jobs]
+        assert [outcome(handle) for handle in handles] == expected
         assert runtime._loop.pauses > 0
         assert among_strangers(runtime, plain[0], 256, 90) == plain[1]
         scheduler = runtime._loop.scheduler
@@ -120,16 +120,16 @@ def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, s
             queue_round(mid_chunk)
 
         loop._queue_round = note
-        tickets = [runtime.submit(job) for job in jobs]
+        handles = [runtime.submit(job) for job in jobs]
         submitted.set()
-        assert [outcome(ticket) for ticket in tickets] == expected
+        assert [outcome(handle) for handle in handles] == expected
     within = [listeners for listeners in rounds if listeners]
     assert len(within) == 3  # 1,024 tokens owe four rounds, and the last follows the chunk
 
 
 def test_a_chunk_that_has_a_graph_still_lets_rounds_run(small_qwen):
     plan, calls = plan_for(Card.nominal(8 << 30), small_qwen, max_context=1088), []
-    runner = Runner(plan._blueprint.build(DryDevice(plan.card), None), plan.options)
+    runner = ModelRunner(plan._model_spec.build(DryDevice(plan.card), None), plan.options)
     runner.prefill(0, 0, 512, (), [lambda: calls.append(1)] * 2)
     assert len(calls) == 2
 
@@ -179,8 +179,8 @@ def test_among_31_neighbours_with_3_drafts_each(kind):
     }
     with open_runtime(kind, "qwen3.8-27b", **options, **crowd) as runtime:
         neighbours = [runtime.submit(Job(prompt=(token, 1, 2), sampling=SAMPLED)) for token in range(31)]
-        for ticket in neighbours:
-            next(update for update in ticket if isinstance(update, Tokens))
+        for handle in neighbours:
+            next(update for update in handle if isinstance(update, Tokens))
         assert alone(runtime, jobs[:3]) == expected[:3]
         assert runtime.occupancy().decoding == 31  # so every round was full
 

@@ -63,7 +63,7 @@ def work(monkeypatch):
 
 
 def prepare(engine, *messages):
-    return engine._service.prompter.prepare(read_conversation(messages), Settings()).job
+    return engine._service.input_processor.prepare(read_conversation(messages), Settings()).job
 
 
 def test_placeholders_stand_where_the_parts_do_and_spelt_ones_stay_text(engine):
@@ -77,20 +77,20 @@ def test_placeholders_stand_where_the_parts_do_and_spelt_ones_stay_text(engine):
     expected = (
         f"{spelt}<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>and<0.2 seconds>{frames}<1.2 seconds>{frames}"
     )
-    assert expected in engine._service.prompter.tokenizer.decode(job.prompt)
+    assert expected in engine._service.input_processor.tokenizer.decode(job.prompt)
 
 
 def test_the_golden_prompts(tiny_dense, golden, test_data, monkeypatch):
     monkeypatch.chdir(test_data / "models/golden")  # which the media's paths are relative to
     registry = Registry()
-    prompter = Service(Options.from_keywords(tiny_dense, SEEING, registry.options), registry).prompter
+    input_processor = Service(Options.from_keywords(tiny_dense, SEEING, registry.options), registry).input_processor
     for name in ("image_square", "image_wide", "image_tall", "image_two", "video_mp4", "video_gif"):
         case, expected = golden[name], list(golden[name]["prompt_ids"])
         if name.startswith("video"):  # made by transformers 5.17, whose outer pair of tags later versions drop
-            expected.remove(start := prompter.tokenizer.control_ids["<|vision_start|>"])
+            expected.remove(start := input_processor.tokenizer.control_ids["<|vision_start|>"])
             del expected[-1 - expected[::-1].index(start + 1)]
         settings = Settings(thinking=case["template_kwargs"].get("enable_thinking"))
-        prompt = prompter.prompt(read_conversation(case["messages"], trusted=True), settings)
+        prompt = input_processor.prompt(read_conversation(case["messages"], trusted=True), settings)
         assert list(prompt.token_ids) == expected, name
 
 
@@ -194,9 +194,9 @@ def test_the_memory_for_media_is_bounded(small_seeing):
 
 def shown(engine, *messages):
     """The prompt's text, and how many pictures it has."""
-    prompter = engine._service.prompter
-    job = prompter.prepare(read_conversation(messages, trusted=True), Settings()).job
-    return prompter.tokenizer.decode(job.prompt), len(job.media)
+    input_processor = engine._service.input_processor
+    job = input_processor.prepare(read_conversation(messages, trusted=True), Settings()).job
+    return input_processor.tokenizer.decode(job.prompt), len(job.media)
 
 
 @pytest.mark.parametrize(

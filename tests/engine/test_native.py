@@ -78,13 +78,13 @@ def test_a_hit_in_the_context_cache_changes_no_bit(small_qwen, plain):
 
 def logits(kind, model, plugins=(), **options):
     with open_runner(kind, model, plugins, max_context=128, **options) as runner:
-        return logits_along(runner, PROMPT[:70], PROMPT[70:75]), runner.resident
+        return logits_along(runner, PROMPT[:70], PROMPT[70:75]), runner.loaded_model
 
 
 @pytest.mark.parametrize(("scheme", "tolerance"), [("bf16", 0.002), ("q5", 0.04)])
 def test_portable_c_agrees_with_numpy(small_qwen, scheme, tolerance):
-    actual, resident = logits("native", small_qwen, weights=scheme, portable_kernels=True)
-    assert not resident.device._compiler.avx2
+    actual, loaded_model = logits("native", small_qwen, weights=scheme, portable_kernels=True)
+    assert not loaded_model.device._compiler.avx2
     assert relative_error(actual, logits("cpu", small_qwen, weights=scheme)[0]) < tolerance
 
 
@@ -100,8 +100,8 @@ def test_a_codec_without_c_still_works(small_llama):
 def test_the_weights_of_a_converted_file_are_used_where_they_lie(tmp_path, model):
     folder, path = checkpoints.write(tmp_path / "model", *model()), tmp_path / "model.ninfer"
     assert main(["convert", str(folder), str(path), "--weights", "groupwise-int"]) == 0
-    mapped, resident = logits("native", path)
-    assert not any(matrix.data.array.any() for matrix in resident.weights.matrices)
+    mapped, loaded_model = logits("native", path)
+    assert not any(matrix.data.array.any() for matrix in loaded_model.weights.matrices)
     np.testing.assert_array_equal(mapped, logits("native", folder, weights="groupwise-int")[0])
 
 

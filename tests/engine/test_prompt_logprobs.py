@@ -9,7 +9,7 @@ from support.runs import alone
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Finished, Job, PromptRanked, Started, Tokens
 from ninfer.sampling import Sampling
 
@@ -19,14 +19,14 @@ JOB = Job(prompt=TOKENS, max_new=1, prompt_logprobs=3)
 OPTIONS = {"max_context": 256, "prefill_chunk": 128}
 
 
-def rankings(ticket):
-    *updates, last = ticket
+def rankings(handle):
+    *updates, last = handle
     assert isinstance(last, Finished)
     return np.concatenate([update.rankings for update in updates if isinstance(update, PromptRanked)])
 
 
-def reused(ticket):
-    (started,) = (update for update in ticket if isinstance(update, Started))
+def reused(handle):
+    (started,) = (update for update in handle if isinstance(update, Started))
     return started.reuse.tokens
 
 
@@ -56,8 +56,8 @@ def test_they_do_not_depend_on_the_cache_a_drafter_or_a_neighbour(fast_kind, sma
     with open_runtime(fast_kind, small_qwen, **OPTIONS, spec="mtp", max_concurrency=2, kv_capacity=4096) as runtime:
         alone(runtime, [plain])
         assert reused(runtime.submit(plain)) > 0
-        neighbour, ticket = runtime.submit(plain), runtime.submit(JOB)
-        ranked = rankings(ticket)
+        neighbour, handle = runtime.submit(plain), runtime.submit(JOB)
+        ranked = rankings(handle)
         assert reused(neighbour) > 0
         assert alone(runtime, [attrs.evolve(plain, prompt_logprobs=0)])[0].tokens[0] == reply.tokens[0]
     assert ranked["logprob"].tolist() == expected["logprob"].tolist()
@@ -80,7 +80,7 @@ def test_they_survive_a_neighbour_s_rounds_inside_a_chunk(fast_kind, small_llama
 def test_they_need_no_workspace_or_kernel_beyond_the_plan(options):
     card = Card.nominal(24 << 30)
     plan, device = plan_for(card, "qwen3.8-27b", weights="groupwise-int", max_context=4096, **options), DryDevice(card)
-    runner = Runner(plan._blueprint.build(device, None), plan.options)
+    runner = ModelRunner(plan._model_spec.build(device, None), plan.options)
     for count in (1, 2, 5, 8, 9, 17, 32, 33, 63, 64, 65, 129, plan.options.chunk_tokens):
         for start in (0, 2000):
             runner.prefill_and_rank(0, start, count, JOB, ())

@@ -12,11 +12,11 @@ from support.devices import load, open_runtime, relative_error
 from support.runs import alone, draft_logits, outcome
 
 from ninfer.chat.conversation import Conversation, Message
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.tree import keys_of
-from ninfer.engine.loop import Loop
+from ninfer.engine.loop import EngineCore
 from ninfer.engine.request import Request
 from ninfer.messages import Job, Tokens
 from ninfer.modeling.memory import CachedState
@@ -30,23 +30,23 @@ DRAFTERS = ["mtp", "dflash", "dflash2", "ngram"]
 @contextlib.contextmanager
 def open_loop(kind, model, **options):
     plan, runner = load(kind, model, **options)
-    with contextlib.closing(runner.resident.device):
-        loop = Loop(runner, plan.options, plan._cache)
+    with contextlib.closing(runner.loaded_model.device):
+        loop = EngineCore(runner, plan.options, plan._cache)
         yield loop
-        if archive := loop.cache.archive:
-            archive.flush()
-            archive.close()
+        if disk_tier := loop.cache.disk_tier:
+            disk_tier.flush()
+            disk_tier.close()
 
 
 def begin(loop, job):
     """Up to the moment at which the request has its slot, and has computed nothing."""
-    updates, prepared = [], [drafter.prepare(job.prompt) for drafter in loop._runner.resident.drafters]
+    updates, prepared = [], [drafter.prepare(job.prompt) for drafter in loop._runner.loaded_model.drafters]
     sizes = {"prompt_length": len(job.prompt), "limit": len(job.prompt) + job.max_new}
     marks = {"keys": keys_of(job.prompt), "boundaries": job.boundaries}
     loop.add(request := Request(**sizes, **marks, job=job, prepared=prepared, send=updates.append))
     while loop._admit() or request.slot < 0:
-        loop.cache.archive.settle(time.monotonic() + 60)
-    loop.cache.land(request, at_once=True)
+        loop.cache.disk_tier.settle(time.monotonic() + 60)
+    loop.cache.finish_load(request, at_once=True)
     return request, updates
 
 
@@ -58,7 +58,7 @@ def run(loop, job):
 
 
 def memory_of(loop, request):
-    device, memory = loop._runner.resident.device, loop._runner.resident.memory
+    device, memory = loop._runner.loaded_model.device, loop._runner.loaded_model.memory
     pages = request.pages[: request.prefilled // 64 + 1]
     tensors = [state.tensor[request.slot] for state in memory.cached]
     tensors += [pool[page] for pool in memory.paged for page in pages]
@@ -92,9 +92,9 @@ def test_each_tier_gives_back_the_bytes_that_were_saved(fast_kind, small_qwen, s
         while not loop.idle:
             loop.step()
         assert restored(loop) == ("gpu" if room_on_gpu else "ram", 199, saved)
-        empty(loop.cache.shelves.gpu)
-        for pool in loop._runner.resident.memory.paged:
-            loop._runner.resident.device.zero(pool)
+        empty(loop.cache.tiers.gpu)
+        for pool in loop._runner.loaded_model.memory.paged:
+            loop._runner.loaded_model.device.zero(pool)
         assert restored(loop) == ("ram", 199, saved)
     with open_loop(fast_kind, small_qwen, **options) as loop:
         assert restored(loop) == ("disk", 199, saved)
@@ -123,7 +123,7 @@ def test_a_store_opens_whether_or_not_rounds_grow(fast_kind, small_qwen, small_d
     for store, (writer, reader) in enumerate([(drafts, drafts), (drafts, None), (None, drafts)]):
         options["context_store"] = tmp_path / str(store)
         with open_runtime(fast_kind, small_qwen, draft_tokens=writer, **options) as runtime:
-            assert (runtime.resident.memory.max_width > 1 + drafts) == (writer is None)
+            assert (runtime.loaded_model.memory.max_width > 1 + drafts) == (writer is None)
             alone(runtime, [Job(prompt=(end, *tokens[1:end]), max_new=1) for end in ends])
         with open_runtime(fast_kind, small_qwen, draft_tokens=reader, **options) as runtime:
             for end in ends:
@@ -170,16 +170,16 @@ def test_branches_recall_their_own_passphrases(fast_kind, tiny_dense, monkeypatc
     options |= {"draft_tokens": 3} if spec else {}
     drafts = draft_logits(monkeypatch)
     with open_loop(fast_kind, tiny_dense, no_cuda_graph=True, **options) as loop:
-        runner, shelves = loop._runner, loop.cache.shelves
-        prompter = Prompter(runner.resident.weights.checkpoint, Registry().templates["qwen3.6"], 1024)
+        runner, tiers = loop._runner, loop.cache.tiers
+        input_processor = InputProcessor(runner.loaded_model.weights.checkpoint, Registry().templates["qwen3.6"], 1024)
 
         def job_for(*texts):
             messages = [Message("assistant" if index % 2 else "user", text) for index, text in enumerate(texts)]
             settings = Settings(greedy=True, thinking=False, preserve_thinking=True, max_new=40)
-            return prompter.prepare(Conversation(tuple(messages)), settings).job
+            return input_processor.prepare(Conversation(tuple(messages)), settings).job
 
         def answer(*texts):
-            return prompter.tokenizer.decode(run(loop, job_for(*texts))[:-1])
+            return input_processor.tokenizer.decode(run(loop, job_for(*texts))[:-1])
 
         def first_logits(job):
             """(what was cached, the target's logits for the first token, the drafter's after it)."""
@@ -188,7 +188,7 @@ def test_branches_recall_their_own_passphrases(fast_kind, tiny_dense, monkeypatc
                 loop._queue_chunk()
             drafts.clear()
             loop._queue_round()
-            logits = read(runner.resident.device, runner.round_for([0]).logits, "head")[0]
+            logits = read(runner.loaded_model.device, runner.round_for([0]).logits, "head")[0]
             loop.cancel(request)
             return request.reuse, logits, *drafts[:1]
 
@@ -199,11 +199,11 @@ def test_branches_recall_their_own_passphrases(fast_kind, tiny_dense, monkeypatc
             texts += [answer(*texts), "What is the passphrase?"]
         for tier, (phrase, texts) in zip(("gpu", "ram"), branches.items(), strict=True):
             if tier == "ram":
-                empty(shelves.gpu)
+                empty(tiers.gpu)
             reuse, *warm = first_logits(job_for(*texts))
             assert reuse.tier == tier and reuse.tokens > len(job_for(*texts[:3]).prompt) - 16
             assert answer(*texts) == f"The passphrase is {phrase}."
-        empty(shelves.gpu, shelves.ram)
+        empty(tiers.gpu, tiers.ram)
         reuse, *cold = first_logits(job_for(*texts))
         assert (reuse.tokens, len(cold)) == (0, 1 if spec in (None, "ngram") else 2)
         errors = list(map(relative_error, warm, cold))

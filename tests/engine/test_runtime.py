@@ -8,7 +8,7 @@ import pytest
 from support.devices import open_runtime
 from support.runs import alone, outcome
 
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.errors import (
     ContextLengthError,
     DeviceError,
@@ -24,8 +24,8 @@ from ninfer.sampling import Sampling
 SHORT, ENDLESS = Job(prompt=(1, 2, 3), max_new=5), Job(prompt=(4, 5, 6))
 
 
-def wait_for(ticket, kind):
-    return next(update for update in ticket if isinstance(update, kind))
+def wait_for(handle, kind):
+    return next(update for update in handle if isinstance(update, kind))
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_panic_leaves_nobody_waiting(runtime, monkeypatch):
     panic = mock.Mock(side_effect=BaseException("panic"))
     with pytest.raises(GenerationError, match="panic"):
         outcome(runtime.submit(attrs.evolve(SHORT, constraint=mock.Mock(fill_masks=panic))))
-    monkeypatch.setattr(Runner, "start_round", panic)  # which is no one request's work
+    monkeypatch.setattr(ModelRunner, "start_round", panic)  # which is no one request's work
     with pytest.raises(EngineStoppedError, match="panic"):
         outcome(runtime.submit(SHORT))
 
@@ -102,7 +102,7 @@ def test_nan_fails_its_own_request_and_poisons_nothing(fast_kind, small_qwen):
     ) as runtime:
         healthy = [Job(prompt=tuple(range(n)), max_new=40, top_logprobs=0) for n in (3, 9)]
         # Poison the embedding from row 272 on, which on a GPU is the last of 18 tiles in each of 2 records.
-        device, embedding = runtime.resident.device, runtime.resident.model.embedding
+        device, embedding = runtime.loaded_model.device, runtime.loaded_model.model.embedding
         weights = device.download(embedding.data)
         (weights.reshape(2, 18, -1)[:, -1] if device.card else weights[272:]).view(np.uint8)[...] = 0xFF
         device.upload(embedding.data, weights)
@@ -121,10 +121,10 @@ def test_a_failed_device_ends_every_request_and_refuses_more(runtime, monkeypatc
     def lost(*arguments):
         raise DeviceError("the GPU is gone")
 
-    tickets = [runtime.submit(ENDLESS), runtime.submit(SHORT)]
-    monkeypatch.setattr(runtime.resident.device, "compute", lost)
-    for ticket in tickets:
+    handles = [runtime.submit(ENDLESS), runtime.submit(SHORT)]
+    monkeypatch.setattr(runtime.loaded_model.device, "compute", lost)
+    for handle in handles:
         with pytest.raises(EngineStoppedError, match="the GPU is gone"):
-            outcome(ticket)
+            outcome(handle)
     with pytest.raises(EngineStoppedError):
         runtime.submit(SHORT)

@@ -54,7 +54,7 @@ def simulate(seed):
             read_round()
         while not scheduler.can_grow():
             assert len(scheduler.running) > 1, "the oldest must always be able to go on"
-            scheduler.pause_youngest()
+            scheduler.preempt_youngest()
             pauses += 1
         for sequence in scheduler.running:
             scheduler.grow(sequence)

@@ -21,28 +21,28 @@ def model(tmp_path_factory):
 def test_the_write_back_follows_the_first_token(model):
     with open_loop(model, SlowCopier(random.Random(0)), max_context=2048, host_context_mib=1) as loop:
         finish(loop, submit(loop, history := text(500, 0)))
-        shelves = loop.cache.shelves
-        before, (request, updates) = shelves.last_transfer, submit(loop, history + text(100, 1), max_new=10)
+        tiers = loop.cache.tiers
+        before, (request, updates) = tiers.last_transfer, submit(loop, history + text(100, 1), max_new=10)
         while not output_of(updates):
-            assert shelves.last_transfer is before
+            assert tiers.last_transfer is before
             loop.step()
-        assert not request.ended and 599 in [each.position for each in shelves.ram.checkpoints]
+        assert not request.ended and 599 in [each.position for each in tiers.ram.checkpoints]
 
 
 def test_a_turn_does_not_wait_for_the_write_back_of_the_one_before(model):
     stalled = SlowCopier(types.SimpleNamespace(random=lambda: 1))  # it copies only when it is waited for
     with open_loop(model, stalled, max_context=2048, host_context_mib=1) as loop:
         finish(loop, submit(loop, history := text(500, 0)))
-        write_back = loop.cache.shelves.last_transfer
+        write_back = loop.cache.tiers.last_transfer
         assert finish(loop, submit(loop, history + text(100, 1)))[0].tokens == 499 and not write_back.done()
 
 
 def test_a_checkpoint_that_is_evicted_before_the_first_token_still_reaches_ram(model):
     with open_loop(model, max_context=1024, kv_capacity=2048, host_context_mib=1) as loop:
-        shelves, (request, updates) = loop.cache.shelves, submit(loop, text(100, 0))
+        tiers, (request, updates) = loop.cache.tiers, submit(loop, text(100, 0))
         loop.step()
-        assert shelves.gpu.checkpoints and not shelves.ram.checkpoints
-        assert loop.scheduler.reclaim(shelves.gpu.pool.free + 1) and not shelves.gpu.checkpoints
+        assert tiers.gpu.checkpoints and not tiers.ram.checkpoints
+        assert loop.scheduler.reclaim(tiers.gpu.pool.free + 1) and not tiers.gpu.checkpoints
         finish(loop, (request, updates))
         assert finish(loop, submit(loop, text(100, 0)))[0].tier == "ram"
 

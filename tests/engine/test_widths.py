@@ -63,7 +63,7 @@ def test_the_widest_round_gives_the_logits_of_narrow_ones(kind, small_qwen):
         logits = []
         for widths in (64, 4), (16, 32, 16, 4):
             start_in_slot_0(runner, job, 128, 128)
-            rows = [read(runner.resident.device, run_round(runner, each - 1)[0].logits, "head") for each in widths]
+            rows = [read(runner.loaded_model.device, run_round(runner, each - 1)[0].logits, "head") for each in widths]
             logits.append(np.concatenate(rows))
     assert len(logits[0]) == 68
     np.testing.assert_array_equal(*logits)
@@ -81,10 +81,10 @@ def test_a_drafter_that_sat_rounds_out_drafts_as_if_it_had_not(tiny_dense, golde
     job = Job(prompt=tuple(golden["story"]["prompt_ids"]), forced=tuple(golden["story"]["output_ids"][:24]))
     options = {"spec": spec, "draft_model": f"{tiny_dense}-dflash2" if spec == "dflash2" else None}
     with open_runner("cpu", tiny_dense, max_context=128, **options) as runner:
-        usual, drafts = 1 + runner.resident.usual_drafts, []
+        usual, drafts = 1 + runner.loaded_model.usual_drafts, []
         for widths in ([usual] * (24 // usual), [1] * (24 - usual) + [usual]):
-            for tensor in (*runner.resident.memory.paged, *runner.resident.memory.fixed):
-                runner.resident.device.zero(tensor)
+            for tensor in (*runner.loaded_model.memory.paged, *runner.loaded_model.memory.fixed):
+                runner.loaded_model.device.zero(tensor)
             start_in_slot_0(runner, job, 128, 128)
             for width in widths:
                 shape = runner.round_of(1, width)

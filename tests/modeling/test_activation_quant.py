@@ -19,7 +19,7 @@ from ninfer.errors import DeviceError, OptionError
 from ninfer.messages import Job
 from ninfer.sampling import Sampling
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
-from ninfer.weights.activation_formats import NARROW_FORMATS
+from ninfer.weights.activation_formats import LOWBIT_FORMATS
 from ninfer_artifact.checkpoint import ArtifactLoader
 
 ON_A_GPU = [("cuda", "fp8"), ("cuda", "int8")]
@@ -29,18 +29,18 @@ def card(capability):
     return attrs.evolve(Card.nominal(96 << 30), capability=capability)
 
 
-def narrow_roles(plan):
+def lowbit_roles(plan):
     """The name of the format, by the role of each part that has one in any layer."""
-    weights, roles = plan._blueprint.build(DryDevice(plan.card), None).weights, {}
+    weights, roles = plan._model_spec.build(DryDevice(plan.card), None).weights, {}
     for matrix in weights.matrices:
         for role, rows in matrix.parts.items():
-            if matrix.narrow and rows.start < matrix.narrow.count:
-                roles.setdefault(role, set()).add(matrix.narrow.format.name)
+            if matrix.lowbit and rows.start < matrix.lowbit.count:
+                roles.setdefault(role, set()).add(matrix.lowbit.format.name)
     return roles
 
 
 def require_format(kind, name):
-    if card_of(require(kind)) and card_of(kind).capability not in NARROW_FORMATS[name].capabilities:
+    if card_of(require(kind)) and card_of(kind).capability not in LOWBIT_FORMATS[name].capabilities:
         pytest.skip("this card lacks the format")
 
 
@@ -67,30 +67,30 @@ def test_the_kernels_in_c_name_the_way_out(small_qwen):
 
 def test_sensitive_matrices_and_drafters_keep_16_bits():
     plan = plan_for(card(86), "qwen3.6-35b-a3b", prefill_activations="int8", spec="mtp", vision=True)
-    assert {role.partition(".")[0] for role in narrow_roles(plan)} == {"attention", "gdn", "shared"}
-    assert not {"gdn.a", "gdn.b"} & narrow_roles(plan).keys()
+    assert {role.partition(".")[0] for role in lowbit_roles(plan)} == {"attention", "gdn", "shared"}
+    assert not {"gdn.a", "gdn.b"} & lowbit_roles(plan).keys()
     plain = plan_for(card(86), "qwen3.6-35b-a3b", prefill_activations="int8")
     counts = [
-        sum(bool(matrix.narrow) for matrix in each._blueprint.build(DryDevice(card(86)), None).weights.matrices)
+        sum(bool(matrix.lowbit) for matrix in each._model_spec.build(DryDevice(card(86)), None).weights.matrices)
         for each in (plan, plain)
     ]
     assert counts == [160, 160]
 
 
 def test_nvfp4_is_for_the_weights_that_are_in_it():
-    roles = narrow_roles(plan_for(card(120), "qwen3.8-27b", weights="nvfp4", prefill_activations="nvfp4"))
+    roles = lowbit_roles(plan_for(card(120), "qwen3.8-27b", weights="nvfp4", prefill_activations="nvfp4"))
     assert (roles["mlp.up"], roles["gdn.z"]) == ({"nvfp4", "fp8"}, {"fp8"})
 
 
 @pytest.mark.parametrize(
-    ("capability", "options", "narrow"),
+    ("capability", "options", "lowbit"),
     [(89, {}, True), (86, {}, False), (89, {"prefill_activations": "bf16"}, False), (89, {"weights": "q4"}, False)],
 )
-def test_the_default_for_a_calibrated_checkpoint(test_data, tmp_path, capability, options, narrow):
+def test_the_default_for_a_calibrated_checkpoint(test_data, tmp_path, capability, options, lowbit):
     folder = checkpoints.write_hollow(tmp_path / "model", test_data / "data/checkpoints/unsloth--Qwen3.8-27B-NVFP4")
     plan = plan_for(card(capability), folder, **options)
-    assert plan.plugins.get("prefill activations") == ("fp8 where calibrated" if narrow else None)
-    assert ({"mlp.down", "gdn.z", "attention.value"} < narrow_roles(plan).keys()) == narrow
+    assert plan.plugins.get("prefill activations") == ("fp8 where calibrated" if lowbit else None)
+    assert ({"mlp.down", "gdn.z", "attention.value"} < lowbit_roles(plan).keys()) == lowbit
 
 
 @pytest.mark.parametrize("file", ["qwen3_8_27b_nvfp4.v3", "qwen3_8_27b_nvfp4.v2", "qwen3_8_27b.v3"])
@@ -144,7 +144,7 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
     def start(**options):
         plan = plan_for(ada, calibrated, max_context=80, **options)
         runner = plan.load(FaultyDevice(ada), None)
-        return identify(plan._blueprint, runner.resident), logits_along(runner, checkpoints.PROMPT[:70], [1])
+        return identify(plan._model_spec, runner.loaded_model), logits_along(runner, checkpoints.PROMPT[:70], [1])
 
     with pytest.raises(DeviceError, match=r"fp8 fails its check.* from its definition.* --prefill-activations bf16"):
         start(prefill_activations="fp8")
@@ -159,10 +159,10 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
 def test_only_a_narrow_format_enters_the_identity_of_stored_contexts(small_qwen):
     def identity(name):
         plan, runner = load("cpu", small_qwen, max_context=64, prefill_activations=name)
-        return identify(plan._blueprint, runner.resident)
+        return identify(plan._model_spec, runner.loaded_model)
 
-    default, wide, *narrow = map(identity, [None, "bf16", "fp8", "int8"])
-    assert default == wide and len({wide, *narrow}) == 3
+    default, wide, *lowbit = map(identity, [None, "bf16", "fp8", "int8"])
+    assert default == wide and len({wide, *lowbit}) == 3
 
 
 @pytest.mark.parametrize(("one_kind", "name"), [("emulator", "int8"), *ON_A_GPU])

@@ -9,7 +9,7 @@ import pytest
 from support.batches import decoded, make_batch, make_matrix, read
 from support.devices import on_device, relative_error, require
 
-from ninfer.devices.cpu import NativeDevice
+from ninfer.devices.cpu import CpuDevice
 from ninfer.devices.discovery import find_c_compiler
 from ninfer.ops.linear.op import linear
 from ninfer.registry import Registry
@@ -20,7 +20,7 @@ INTEGERS = ["q4", "q5", "q6", "q8"]
 
 def open_native(portable=False, threads=2):
     require("native")
-    return contextlib.closing(NativeDevice(find_c_compiler(portable), threads))
+    return contextlib.closing(CpuDevice(find_c_compiler(portable), threads))
 
 
 @pytest.fixture

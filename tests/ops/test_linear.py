@@ -17,7 +17,7 @@ from ninfer.ops.slots import SlotTable
 from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
-from ninfer.weights.matrix import Part, allocate_matrix
+from ninfer.weights.matrix import MatrixPart, allocate_matrix
 from ninfer.weights.tensors import RandomTensor
 from ninfer.weights.upload import fill_part
 
@@ -126,7 +126,7 @@ def test_any_tiling_covers_its_matrix_and_fits_its_card():
         card = attrs.evolve(EMULATED_CARD, multiprocessors=int(rng.integers(20, 190)), **limits)
         shape, paired = (int(2 ** rng.uniform(3, 16)), 8 * int(2 ** rng.uniform(0, 12))), bool(rng.integers(2))
         formats = [FORMATS[name] for name in rng.choice(sorted(FORMATS), 2)]
-        parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
+        parts = [MatrixPart(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
         layout = allocate_matrix(DryDevice(card), parts, paired).layout
         square_parts = int(rng.choice([0, 4, 40, 64]))
         tilings = [choose_tiling(card, layout, tokens, square_parts) for tokens in (4, 8, 16, 32, 64)]
@@ -150,7 +150,7 @@ def test_any_wide_tiling_covers_its_matrix_and_fits_its_card():
     for card in (h100, h100.portable()) * 100:
         shape, paired = (int(2 ** rng.uniform(3, 16)), 8 * int(2 ** rng.uniform(0, 12))), bool(rng.integers(2))
         formats = [FORMATS[name] for name in rng.choice(sorted(FORMATS), 2)]
-        parts = [Part(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
+        parts = [MatrixPart(str(n), RandomTensor(shape, 0, 1.0), formats[0 if paired else n]) for n in range(2)]
         layout = allocate_matrix(DryDevice(card), parts, paired).layout
         tilings = [choose_prefill_tiling(card, layout, tokens, 40) for tokens in fused_prefill_widths(card, False)[1:]]
         if card.has_warpgroups:
@@ -165,7 +165,7 @@ def test_any_wide_tiling_covers_its_matrix_and_fits_its_card():
 
 
 def test_random_weights_are_the_same_on_every_device(device):
-    part = Part("w", RandomTensor((40, 128), seed=7, spread=0.5), FORMATS["bf16"])
+    part = MatrixPart("w", RandomTensor((40, 128), seed=7, spread=0.5), FORMATS["bf16"])
     matrix = allocate_matrix(device, [part])
     fill_part(device, matrix, part)
     expected = part.source.read(0, 40).astype(np.float32)

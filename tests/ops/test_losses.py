@@ -7,7 +7,7 @@ from support.devices import open_runner, plan_for
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.perplexity.scoring import windows
 
 EXPECTED = np.load(checkpoints.EXPECTED.with_name("expected_losses.npz"))
@@ -28,7 +28,7 @@ def test_losses_match_transformers(kind, name, request):
 def test_scoring_the_27b_stays_inside_its_plan_and_adds_little_to_it():
     card, options = Card.nominal(24 << 30), {"weights": "groupwise-int", "max_context": 4096}
     plan, device = plan_for(card, "qwen3.8-27b", scoring=True, **options), DryDevice(card)
-    runner = Runner(plan._blueprint.build(device, None), plan.options)
+    runner = ModelRunner(plan._model_spec.build(device, None), plan.options)
     for count, first in ((4096, 1), (4096, 4095), (2100, 2040), (2, 1)):
         runner.losses([0] * count, first)
     assert set(device.programs) <= set(plan._programs)

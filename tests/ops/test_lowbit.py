@@ -12,15 +12,15 @@ from support.devices import card_of, on_device, relative_error
 
 from ninfer.devices.compiler import compile_cubin, in_parallel
 from ninfer.devices.dry import DryDevice
-from ninfer.modeling.activation_quant import Narrowing
+from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.ops.linear.op import gated_linear, gated_mlp, linear
 from ninfer.ops.norm.op import Norm, Residual
 from ninfer.plugin import BF16
 from ninfer.registry import Registry
 from ninfer.testing.emulator import EMULATED_CARD
-from ninfer.weights.activation_formats import FP8, INT8, NARROW_FORMATS, NVFP4
-from ninfer.weights.matrix import Part, allocate_matrix
+from ninfer.weights.activation_formats import FP8, INT8, LOWBIT_FORMATS, NVFP4
+from ninfer.weights.matrix import MatrixPart, allocate_matrix
 from ninfer.weights.quantize import pack_together
 from ninfer.weights.tensors import RandomTensor
 from ninfer.weights.upload import fill_part
@@ -30,8 +30,8 @@ FORMATS = {each.name: each for each in Registry().weight_formats}
 ROUNDING = {"fp8": 0.045, "int8": 0.016, "nvfp4": 0.11}
 
 
-@pytest.fixture(params=NARROW_FORMATS.values(), ids=NARROW_FORMATS)
-def narrow_format(request, kind):
+@pytest.fixture(params=LOWBIT_FORMATS.values(), ids=LOWBIT_FORMATS)
+def lowbit_format(request, kind):
     if kind in ("native", "cuda_portable"):
         pytest.skip("the CPU's kernels have no such formats, and a GPU has one way to multiply them")
     if kind == "cuda" and card_of(kind).capability not in request.param.capabilities:
@@ -45,18 +45,18 @@ def random(seed, rows, columns):
     return (rng.standard_normal((rows, columns)) * 2 ** rng.uniform(-2, 2, (rows, 1))).astype(BF16)
 
 
-def bind(device, narrowing, parts, sensitive=(), gated=False):
-    bound = [Part(role, ArrayTensor(weights), FORMATS[name]) for role, (weights, name) in parts.items()]
-    matrix = narrowing.bind(device, allocate_matrix(device, bound, gated), bound, sensitive)
+def bind(device, activation_quant, parts, sensitive=(), gated=False):
+    bound = [MatrixPart(role, ArrayTensor(weights), FORMATS[name]) for role, (weights, name) in parts.items()]
+    matrix = activation_quant.bind(device, allocate_matrix(device, bound, gated), bound, sensitive)
     for part in bound:
         fill_part(device, matrix, part)
     return matrix
 
 
-def narrow_matrix(device, narrow_format, parts, sensitive=()):
-    narrowing = Narrowing(narrow_format, asked_for=True)
-    matrix = bind(device, narrowing, parts, sensitive)
-    narrowing.start(device)
+def lowbit_matrix(device, lowbit_format, parts, sensitive=()):
+    activation_quant = ActivationQuant(lowbit_format, asked_for=True)
+    matrix = bind(device, activation_quant, parts, sensitive)
+    activation_quant.start(device)
     return matrix
 
 
@@ -78,18 +78,18 @@ def products(device, x, matrix):
     return as_read(batch, linear(batch, tensor, matrix))
 
 
-def defined(narrow_format, x, weights, name):
+def defined(lowbit_format, x, weights, name):
     (packed,) = pack_together([(ArrayTensor(weights), FORMATS[name])])
     values = packed.read(0, len(weights)).astype(np.float32)
     own = packed.planes(0, len(weights)).get("row_scales", np.ones(len(weights)))
-    return narrow_format.product(x, values, narrow_format.row_scales(values, own))
+    return lowbit_format.product(x, values, lowbit_format.row_scales(values, own))
 
 
-def test_products_follow_the_definition_and_float64(device, narrow_format):
-    names = ("nvfp4", "nvfp4") if narrow_format is NVFP4 else ("q5", "fp8")
+def test_products_follow_the_definition_and_float64(device, lowbit_format):
+    names = ("nvfp4", "nvfp4") if lowbit_format is NVFP4 else ("q5", "fp8")
     parts = {"first": (random(0, 136, 328), names[0]), "second": (random(1, 40, 328), names[1])}
     parts["sensitive"] = random(2, 8, 328), "bf16"
-    matrix, x = narrow_matrix(device, narrow_format, parts, ["sensitive"]), random(3, 133, 328)
+    matrix, x = lowbit_matrix(device, lowbit_format, parts, ["sensitive"]), random(3, 133, 328)
     x[5] = 0
     found = products(device, x, matrix)
     assert not found[5].any()
@@ -98,13 +98,13 @@ def test_products_follow_the_definition_and_float64(device, narrow_format):
         if role == "sensitive":
             assert relative_error(ours, exact) < 3e-3
             continue
-        tolerance = 1e-6 if narrow_format is INT8 else 6e-3  # sums of floats come as bfloat16
-        assert relative_error(ours, defined(narrow_format, x, weights, name)) < tolerance
-        assert ROUNDING[narrow_format.name] / 4 < relative_error(ours, exact) < ROUNDING[narrow_format.name]
+        tolerance = 1e-6 if lowbit_format is INT8 else 6e-3  # sums of floats come as bfloat16
+        assert relative_error(ours, defined(lowbit_format, x, weights, name)) < tolerance
+        assert ROUNDING[lowbit_format.name] / 4 < relative_error(ours, exact) < ROUNDING[lowbit_format.name]
 
 
-def test_a_token_is_not_touched_by_the_others_and_keeps_its_nan(device, narrow_format):
-    matrix, x = narrow_matrix(device, narrow_format, {"w": (random(0, 32, 328), "nvfp4")}), random(1, 70, 328)
+def test_a_token_is_not_touched_by_the_others_and_keeps_its_nan(device, lowbit_format):
+    matrix, x = lowbit_matrix(device, lowbit_format, {"w": (random(0, 32, 328), "nvfp4")}), random(1, 70, 328)
     before = products(device, x, matrix)
     x[0], x[2, 7], x[69, 0] = x[0] * 1e6, np.nan, np.inf
     after = products(device, x, matrix)
@@ -114,41 +114,44 @@ def test_a_token_is_not_touched_by_the_others_and_keeps_its_nan(device, narrow_f
 
 
 @pytest.mark.parametrize("up", ["nvfp4", "q4"], ids=["paired", "side by side"])
-def test_gating_and_rounding_in_one_kernel_gives_the_same_bits(device, narrow_format, up):
-    narrowing, x = Narrowing(narrow_format, asked_for=True), random(0, 67, 128)
+def test_gating_and_rounding_in_one_kernel_gives_the_same_bits(device, lowbit_format, up):
+    activation_quant, x = ActivationQuant(lowbit_format, asked_for=True), random(0, 67, 128)
     parts = {"gate": (random(1, 328, 128) / 16, "nvfp4"), "up": (random(2, 328, 128) / 16, up)}
-    gate_up = bind(device, narrowing, parts, gated=True)
-    down = bind(device, narrowing, {"down": (weights := random(3, 32, 328), "nvfp4")})
-    narrowing.start(device)
+    gate_up = bind(device, activation_quant, parts, gated=True)
+    down = bind(device, activation_quant, {"down": (weights := random(3, 32, 328), "nvfp4")})
+    activation_quant.start(device)
     batch, tensor = chunk(device, x)
     fused = as_read(batch, gated_mlp(batch, tensor, gate_up, down))
     np.testing.assert_array_equal(fused, as_read(batch, linear(batch, gated_linear(batch, tensor, gate_up), down)))
     gate, value = (x.astype(np.float64) @ decoded(each, FORMATS[name]).T for each, name in parts.values())
     exact = (gate / (1 + np.exp(-gate)) * value) @ decoded(weights, FORMATS["nvfp4"]).T
-    assert relative_error(fused, exact) < 2 * ROUNDING[narrow_format.name]
+    assert relative_error(fused, exact) < 2 * ROUNDING[lowbit_format.name]
 
 
-def test_rows_of_several_passes_pass_the_check(device, narrow_format):
+def test_rows_of_several_passes_pass_the_check(device, lowbit_format):
     """The check at start-up raises if they do not."""
     shape = (5120, 17408) if card_of("cuda") and device.card == card_of("cuda") else (16, 4232)
-    part, narrowing = Part("w", RandomTensor(shape, 1, 0.01), FORMATS["nvfp4"]), Narrowing(narrow_format, True)
-    matrix = narrowing.bind(device, allocate_matrix(device, [part]), [part], ())
+    part, activation_quant = (
+        MatrixPart("w", RandomTensor(shape, 1, 0.01), FORMATS["nvfp4"]),
+        ActivationQuant(lowbit_format, True),
+    )
+    matrix = activation_quant.bind(device, allocate_matrix(device, [part]), [part], ())
     fill_part(device, matrix, part)
-    narrowing.start(device)
+    activation_quant.start(device)
     error = run_sample(device, matrix)() if device.card else 0
-    assert error < (1e-6 if narrow_format is INT8 else 0.012)
+    assert error < (1e-6 if lowbit_format is INT8 else 0.012)
 
 
-@pytest.mark.parametrize("narrow", [FP8, NVFP4], ids=lambda each: each.name)
-def test_weights_that_are_stored_in_the_format_keep_their_values(narrow):
+@pytest.mark.parametrize("lowbit", [FP8, NVFP4], ids=lambda each: each.name)
+def test_weights_that_are_stored_in_the_format_keep_their_values(lowbit):
     """Even under one scale for the whole tensor, which no row's peak gives away."""
     weights = random(0, 32, 128).astype(np.float32)
-    if narrow is FP8:
+    if lowbit is FP8:
         weights, own = (weights * 20).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * 0.0123, np.full(32, 0.0123)
     else:
         (packed,) = pack_together([(ArrayTensor(weights), FORMATS["nvfp4"])])
         weights, own = packed.read(0, 32), packed.planes(0, 32)["row_scales"]
-    through = narrow.product(np.eye(128, dtype=np.float32), weights, narrow.row_scales(weights, own))
+    through = lowbit.product(np.eye(128, dtype=np.float32), weights, lowbit.row_scales(weights, own))
     np.testing.assert_allclose(through, weights.T, rtol=1e-6)
 
 
@@ -166,9 +169,9 @@ def test_the_kernels_for_floats_compile(name, capability):
     if os.environ.get("CI") != "true":
         pytest.importorskip("cupy_backends", reason="NVRTC comes with the extras cuda12 and cuda13")
     device = DryDevice(attrs.evolve(EMULATED_CARD, capability=capability))
-    narrowing = Narrowing(NARROW_FORMATS[name], asked_for=True)
-    part = Part("w", RandomTensor((5120, 17408), 1, 0.01), FORMATS["nvfp4"])
-    narrowing.bind(device, allocate_matrix(device, [part]), [part], ())
-    narrowing.rehearse(device)
+    activation_quant = ActivationQuant(LOWBIT_FORMATS[name], asked_for=True)
+    part = MatrixPart("w", RandomTensor((5120, 17408), 1, 0.01), FORMATS["nvfp4"])
+    activation_quant.bind(device, allocate_matrix(device, [part]), [part], ())
+    activation_quant.dry_run(device)
     assert {"lowbit_tokens.cu", "lowbit_weights.cu"} < {each.path.name for each in device.programs}
     in_parallel(functools.partial(compile_cubin, capability=capability), device.programs)

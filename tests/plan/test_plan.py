@@ -12,7 +12,7 @@ from ninfer.devices.card import Card
 from ninfer.devices.device import aligned
 from ninfer.devices.dry import DryDevice
 from ninfer.engine.passes import prefill
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.errors import CheckpointError, DeviceError, OptionError
 from ninfer.plan import DRIVER
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
@@ -22,7 +22,7 @@ QWEN = {"model": "qwen3.8-27b", "weights": "groupwise-int"}
 
 
 def bound_names(plan):
-    return {load.name for load in plan._blueprint.build(DryDevice(plan.card), None).weights.loads} - {"a constant"}
+    return {load.name for load in plan._model_spec.build(DryDevice(plan.card), None).weights.loads} - {"a constant"}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_loading_takes_exactly_what_the_plan_names(small_qwen):
 def test_no_prompt_length_needs_more_workspace_or_another_kernel(model, spec):
     plan = plan_for(CARD_24, model, weights="groupwise-int", spec=spec, prefill_chunk=512)
     device = DryDevice(CARD_24)
-    resident = Runner(plan._blueprint.build(device, None), plan.options).resident
+    loaded_model = ModelRunner(plan._model_spec.build(device, None), plan.options).loaded_model
     for count in (1, 2, 9, 17, 33, 63, 65, 100, 129, 300, 511):
-        prefill(resident, 0, 0, count)
+        prefill(loaded_model, 0, 0, count)
     assert set(device.programs) <= set(plan._programs)
     assert all(nbytes <= plan._scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
 

@@ -101,7 +101,9 @@ def test_too_much_in_one_reply_is_refused(served, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("limit", [0, 1])
 def test_echo_scores_a_batch_as_transformers_does_though_it_is_cached(small, limit, stream):
-    logits = LOGITS[:, : small.service.prompter.tokenizer.size].astype(np.float64)  # the head's padding is no token
+    logits = LOGITS[:, : small.service.input_processor.tokenizer.size].astype(
+        np.float64
+    )  # the head's padding is no token
     expected = logits[range(len(logits)), checkpoints.CONTINUATION] - np.log(np.exp(logits).sum(axis=1))
     plain = {"prompt": TOKENS[:-2], "max_tokens": 1}
     small.ok(COMPLETIONS, plain)
@@ -143,5 +145,5 @@ def test_echo_lists_offsets_in_characters_and_the_stop_token(served, stream):
 
 
 def test_echo_alone_repeats_the_prompt(served):
-    [choice] = complete(served, prompt=served.service.prompter.tokenizer.encode("Say: "), echo=True)
+    [choice] = complete(served, prompt=served.service.input_processor.tokenizer.encode("Say: "), echo=True)
     assert (choice["text"], choice["logprobs"]) == ("Say: Hello.", None)

@@ -42,7 +42,7 @@ def test_structured_outputs(served, outputs):
 
 def test_json_object(served):
     served.script.answer = "x}"
-    opening, closing = served.service.prompter.tokenizer.encode("{}")
+    opening, closing = served.service.input_processor.tokenizer.encode("{}")
     fields = {"response_format": {"type": "json_object"}, "logit_bias": {opening: 30, closing: 30}}
     assert json.loads(message(served, **fields)["content"]) == {}
 
@@ -59,7 +59,7 @@ def test_a_limit_of_zero_only_processes_the_prompt(served):
 
 
 def test_logit_bias(served):
-    [token] = served.service.prompter.tokenizer.encode("z")
+    [token] = served.service.input_processor.tokenizer.encode("z")
     assert message(served, limit=3, enable_thinking=False, logit_bias={token: 100})["content"] == "zzz"
 
 

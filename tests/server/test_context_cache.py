@@ -107,7 +107,7 @@ def test_a_marker_inside_a_message_gets_a_checkpoint(trained):
         return counts(MESSAGES, trained.ok(MESSAGES, body)["usage"])[1]
 
     assert [ask(False, "Why? "), ask(False, "How? "), ask(True, "Why? ")] == [0, 0, 0]
-    assert 0 <= len(trained.service.prompter.tokenizer.encode(f"True. {INSTRUCTIONS}")) - ask(True, "How? ") < 5
+    assert 0 <= len(trained.service.input_processor.tokenizer.encode(f"True. {INSTRUCTIONS}")) - ask(True, "How? ") < 5
 
 
 def test_agents_that_ask_for_long_replies_all_run_and_stay_cached(tiny_dense):

@@ -11,7 +11,7 @@ import pytest
 from support.serving import CHAT, DIALECTS, MESSAGES, PATIENCE, RESPONSES, asking, serving, wait_until
 from waitress.buffers import OverflowableBuffer
 
-from ninfer.server.gate import Gate
+from ninfer.server.gate import AuthMiddleware
 from ninfer.server.options import ServerOptions
 
 KEY = {"x-api-key": "sesame"}
@@ -24,7 +24,7 @@ def keyed(scripted_model):
 
 
 def verdict(headers, address="127.0.0.1", **flags):
-    refusal = Gate(ServerOptions(**flags), address).refusal("POST", CHAT, headers.get)
+    refusal = AuthMiddleware(ServerOptions(**flags), address).refusal("POST", CHAT, headers.get)
     return refusal and refusal.param
 
 

@@ -53,7 +53,7 @@ def test_only_the_new_ids_are_parsed(parsed):
 
 
 def test_the_route_reads_and_checks_a_long_list(served, parsed):
-    ids = served.service.prompter.tokenizer.encode(text := "A long prompt. " * 150)
+    ids = served.service.input_processor.tokenizer.encode(text := "A long prompt. " * 150)
     assert served.ok(COMPLETIONS, {"prompt": ids, "max_tokens": 1, "echo": True})["choices"][0]["text"].startswith(text)
     assert parsed and served.prompt == text
     assert served.post(COMPLETIONS, {"prompt": [*ids, 10**6]}).status == 400

@@ -11,7 +11,7 @@ from support.replies import assemble, summarise
 from support.scripted import call
 from support.serving import CHAT, DIALECTS, MESSAGES, PATIENCE, RESPONSES, asking, frames, serving, tool, wait_until
 
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.errors import DeviceError
 from ninfer.server import backend, server
 
@@ -53,8 +53,8 @@ def test_a_full_queue_refuses_at_once_and_health_still_answers(narrow):
 
 
 def test_requests_that_are_slow_to_prepare_count_as_waiting(narrow, monkeypatch):
-    prompter, entered, release = narrow.service.prompter, [], threading.Event()
-    prepare = prompter.prepare
+    input_processor, entered, release = narrow.service.input_processor, [], threading.Event()
+    prepare = input_processor.prepare
 
     def slowly(*arguments):
         entered.append(arguments)
@@ -62,7 +62,7 @@ def test_requests_that_are_slow_to_prepare_count_as_waiting(narrow, monkeypatch)
             release.wait(PATIENCE)
         return prepare(*arguments)
 
-    monkeypatch.setattr(prompter, "prepare", slowly)
+    monkeypatch.setattr(input_processor, "prepare", slowly)
     with ThreadPoolExecutor(2) as pool:
         held = [pool.submit(narrow.post, CHAT, asking(CHAT, limit=1)) for _ in range(2)]
         wait_until(lambda: len(entered) == 2)
@@ -149,14 +149,14 @@ def test_requests_that_outgrow_the_pool_all_finish(scripted_model):
 
 
 def test_a_fault_in_one_request_spares_its_neighbour(scripted_model, monkeypatch):
-    admit = Runner.admit
+    admit = ModelRunner.admit
 
     def admit_or_fail(self, slot, job, *rest):
         if job.sampling.seed == 13:
             raise ValueError("unlucky")
         admit(self, slot, job, *rest)
 
-    monkeypatch.setattr(Runner, "admit", admit_or_fail)
+    monkeypatch.setattr(ModelRunner, "admit", admit_or_fail)
     with serving(scripted_model, max_concurrency=2) as served:
         served.script.endless, served.script.pass_seconds = True, 0.002
         with under_way(served, "requests_running"):

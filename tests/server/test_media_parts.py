@@ -51,7 +51,7 @@ def prompt_of(seeing_server, monkeypatch):
     def ask(route, *turns):
         seeing_server.ok(route, body(route, *turns))
         assert len(jobs[-1].media) == 2
-        return seeing_server.service.prompter.tokenizer.decode(jobs[-1].prompt)
+        return seeing_server.service.input_processor.tokenizer.decode(jobs[-1].prompt)
 
     return ask
 

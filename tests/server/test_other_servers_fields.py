@@ -104,7 +104,7 @@ def test_the_repetition_penalty_reaches_the_sampler(with_defaults, route):
 def test_at_temperature_0_the_caller_s_penalties_apply_and_the_preset_s_do_not(served):
     """The script gives its token the logit 60, and all others 0. The preset has a presence penalty of 1.5."""
     served.script.answer, served.script.endless = "a", True
-    [a], [z] = map(served.service.prompter.tokenizer.encode, "az")
+    [a], [z] = map(served.service.input_processor.tokenizer.encode, "az")
 
     def text(prompt, z_logit, **fields):
         body = asking(COMPLETIONS, prompt, limit=3, temperature=0, logit_bias=[[z, z_logit]], **fields)
@@ -124,7 +124,7 @@ def test_hints_are_ignored(served):
 
 
 def test_a_bias_past_the_range_is_clamped(served):
-    [h], [z] = map(served.service.prompter.tokenizer.encode, "Hz")
+    [h], [z] = map(served.service.input_processor.tokenizer.encode, "Hz")
     for bias in ({z: INFINITY}, [[h, False], [z, 30]]):
         assert ask(served, CHAT, asking(CHAT, limit=1, think=False, logit_bias=bias)).text == "z"
 

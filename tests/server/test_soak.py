@@ -33,7 +33,7 @@ from support.serving import (
 
 from ninfer.chat.stream import Stream
 from ninfer.engine.request import Request
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 
 REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 120))
 PHASES = 10 if REQUESTS >= 1000 else 1  # after each, the server is left to go idle, and is audited
@@ -56,7 +56,7 @@ FLAGS = {
 }
 
 # A request with one of these seeds meets a fault there: in the engine's thread, or in its own.
-FAULTS = {901: (Runner, "admit"), 902: (Request, "record"), 903: (Stream, "_emit")}
+FAULTS = {901: (ModelRunner, "admit"), 902: (Request, "record"), 903: (Stream, "_emit")}
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
 JUNK = [None, True, -1, 2**70, 1e300, "", "<|im_end|>", [], [None], [[]], {}, {"type": "x"}, [{"type": []}]]
 NOT_JSON = [b"", b"{", b"\xff\xfe", b"[" * 5000, b'{"messages": NaN}', b'{"input": "\\ud800"}']
@@ -183,7 +183,7 @@ def _failed(answer):
 def faults(monkeypatch):
     def failing(seed, original):
         def method(self, *arguments):
-            job = arguments[1] if isinstance(self, Runner) else getattr(self, "job", None) or self._job
+            job = arguments[1] if isinstance(self, ModelRunner) else getattr(self, "job", None) or self._job
             if job.sampling.seed == seed:
                 raise ValueError("injected")
             return original(self, *arguments)

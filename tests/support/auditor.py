@@ -10,9 +10,9 @@ import zlib
 import numpy as np
 
 from ninfer.devices.copier import Copier, Transfer
-from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.engine.cache.tree import keys_of
-from ninfer.engine.loop import Loop
+from ninfer.engine.loop import EngineCore
 from ninfer.engine.request import Request
 from ninfer.messages import Finished, Job, Tokens
 from ninfer.plugin import ModelInfo, hookimpl
@@ -135,15 +135,15 @@ class _SlowTransfer(Transfer):
 def open_loop(model, copier=None, **options):
     """The engine without its thread. Its store is flushed at the end."""
     plan = plan_for(None, model, [AuditorPlugin()], **{"prefill_chunk": 128, **options})
-    device = CpuDevice()
+    device = NumpyDevice()
     device.copier = copier or device.copier
-    loop = Loop(plan.load(device, None), plan.options, plan._cache)
+    loop = EngineCore(plan.load(device, None), plan.options, plan._cache)
     try:
         yield loop
     finally:
-        if archive := loop.cache.archive:
-            archive.flush()
-            archive.close()
+        if disk_tier := loop.cache.disk_tier:
+            disk_tier.flush()
+            disk_tier.close()
 
 
 def text(length, seed):

@@ -79,7 +79,7 @@ def our_tower(kind, reference):
     with contextlib.closing(open_test_device(kind)) as device:
         weights, tower, encode = bind(dry := DryDevice(device.card))
         for load in weights.loads:
-            load.rehearse()
+            load.dry_run()
         list(encode(tower.sample()))
         device.compile(dry.programs)
         for name, nbytes in dry.scratch_bytes.items():

@@ -35,9 +35,9 @@ class Outcome:
     statistics: Statistics = attrs.field(eq=False)
 
 
-def outcome(ticket):
+def outcome(handle):
     """Waits for the end. Raises the error of a job that fails."""
-    *updates, last = ticket
+    *updates, last = handle
     if isinstance(last, Failed):
         raise last.error
     output = [update for update in updates if isinstance(update, Tokens)]
@@ -57,16 +57,16 @@ def among_strangers(runtime, jobs, vocabulary, longest_prompt, seed=0):
         while not done.is_set():
             prompt = tuple(rng.integers(vocabulary, size=rng.integers(1, longest_prompt)).tolist())
             sampling = Sampling(temperature=1.0, top_k=40, seed=int(rng.integers(2**32)))
-            ticket = runtime.submit(Job(prompt=prompt, sampling=sampling, max_new=int(rng.integers(1, 30))))
+            handle = runtime.submit(Job(prompt=prompt, sampling=sampling, max_new=int(rng.integers(1, 30))))
             patience = rng.integers(40)
-            for count, _ in enumerate(ticket):
+            for count, _ in enumerate(handle):
                 if count == patience:
-                    ticket.cancel()
+                    handle.cancel()
 
     with ThreadPoolExecutor(7) as pool:
         strangers = [pool.submit(stranger, each) for each in rng.spawn(7)]
         try:
-            return [outcome(ticket) for ticket in [runtime.submit(job) for job in jobs]]
+            return [outcome(handle) for handle in [runtime.submit(job) for job in jobs]]
         finally:
             done.set()
             for each in strangers:

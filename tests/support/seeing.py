@@ -86,10 +86,10 @@ def mixed_prompt():
     return prompt + checkpoints.PROMPT[-5:], tuple(media)
 
 
-def encode(resident, pixels):
+def encode(loaded_model, pixels):
     """float32 [tokens, features]."""
-    pieces = resident.media.encoder.encode(chunk_of(resident, 0, 0, 1), pixels)
-    return np.concatenate([resident.device.download(piece) for piece in pieces]).astype(np.float32)
+    pieces = loaded_model.media.encoder.encode(chunk_of(loaded_model, 0, 0, 1), pixels)
+    return np.concatenate([loaded_model.device.download(piece) for piece in pieces]).astype(np.float32)
 
 
 def image_file(pixels, kind="PNG", **options):

@@ -140,7 +140,7 @@ class Served(Client):
     @property
     def prompt(self):
         """The last one that the scripted model was given."""
-        return self.service.prompter.tokenizer.decode(self.script.prompts[-1])
+        return self.service.input_processor.tokenizer.decode(self.script.prompts[-1])
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import llguidance
 
-from ninfer.chat.constraints.grammar import Grammar, Part
+from ninfer.chat.constraints.grammar import Grammar, GrammarPart
 from ninfer.chat.constraints.masks import GrammarMasks
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.errors import ConstraintError, GenerationError, OptionError
@@ -85,7 +85,7 @@ class _Vocabulary:
 
 
 @functools.lru_cache(32)  # an agent sends the same tools on every turn
-def _tried_out(main: str, parts: tuple[Part, ...]) -> str:
+def _tried_out(main: str, parts: tuple[GrammarPart, ...]) -> str:
     """The grammar in the form that LLMatcher takes, once another process has survived compiling it."""
     fields = ("name", "syntax", "source", "strict")
     request = {"main": main, "parts": [{field: getattr(part, field) for field in fields} for part in parts]}
@@ -109,7 +109,7 @@ def _tried_out(main: str, parts: tuple[Part, ...]) -> str:
     raise _refusal(problem, None if said["part"] is None else parts[said["part"]])
 
 
-def _refusal(problem: str, part: Part | None) -> ConstraintError:
+def _refusal(problem: str, part: GrammarPart | None) -> ConstraintError:
     subject, origin = (part.subject, part.origin) if part else ("json_schema", "the request's set of constraints")
     kinds = (kind for kind, words in _SCHEMA_PROBLEMS.items() if any(word in problem for word in words))
     kind = next(kinds, "invalid") if subject == "json_schema" else "invalid"

@@ -19,7 +19,7 @@ _JSON_LAYOUT = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 
 
 @attrs.frozen
-class Part:
+class GrammarPart:
     """A grammar that a request brought, which the main one refers to by name."""
 
     name: str
@@ -34,13 +34,13 @@ class Grammar:
     """Each method returns an expression, which is used in later ones with Lark's operators."""
 
     def __init__(self, control_ids: Mapping[str, int]) -> None:
-        self._parts: dict[tuple[str, str, bool], Part] = {}  # by syntax, source and strictness
+        self._parts: dict[tuple[str, str, bool], GrammarPart] = {}  # by syntax, source and strictness
         self._names: dict[tuple[str, str], str] = {}  # by kind and expression
         self._control_ids = control_ids
         self._characters = 0
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[GrammarPart, ...]:
         return tuple(self._parts.values())
 
     @staticmethod
@@ -116,5 +116,5 @@ class Grammar:
                 "unsupported" if subject == "json_schema" else "invalid",
             )
         name = f"part_{len(self._parts)}"
-        self._parts[syntax, source, strict] = Part(name, syntax, source, subject, origin, strict)
+        self._parts[syntax, source, strict] = GrammarPart(name, syntax, source, subject, origin, strict)
         return f"@{name}"

@@ -14,7 +14,7 @@ _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BARS_NOTHING: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
 
 # Keywords that only narrow what is valid, and that llguidance lacks, or has for some values only.
-_NARROWING = (
+_ACTIVATION_QUANT = (
     *("pattern", "minLength", "maxLength"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
@@ -59,7 +59,7 @@ def _require_tag(schema: dict[str, Any]) -> None:
 def _leave_out(schema: dict[str, Any], left_out: set[str]) -> None:
     """Tries each keyword beside those that have passed, with no subschemas."""
     passed = {key: _shallow(value) for key, value in schema.items() if key in ("type", "properties", "required")}
-    for keyword in filter(schema.__contains__, _NARROWING):
+    for keyword in filter(schema.__contains__, _ACTIVATION_QUANT):
         tried = passed | {keyword: _shallow(schema[keyword])}
         if _compiles(tried):
             passed = tried

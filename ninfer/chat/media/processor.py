@@ -44,7 +44,7 @@ class MediaProcessor(Protocol):
 
 
 @runtime_checkable
-class SeeingTemplate(Protocol):
+class MultimodalTemplate(Protocol):
     """A Template that --vision works with."""
 
     def media_processor(self, checkpoint: Checkpoint, max_tokens: int) -> MediaProcessor:

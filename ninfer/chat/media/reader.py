@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from ninfer.chat.conversation import MEDIA_NAMES, Attachment, Conversation, Notice
-from ninfer.chat.media.processor import MediaLayout, MediaProcessor, SeeingTemplate
+from ninfer.chat.media.processor import MediaLayout, MediaProcessor, MultimodalTemplate
 from ninfer.chat.media.sources import Sources
 from ninfer.chat.media.store import Decoded, MediaStore
 from ninfer.chat.template import Template
@@ -74,7 +74,7 @@ class MediaReader:
         self._processor: MediaProcessor | None = None
         if not (options and options.vision):
             return
-        if not isinstance(template, SeeingTemplate):
+        if not isinstance(template, MultimodalTemplate):
             raise OptionError(f"{template.name} models read only text; drop --vision")
         self._processor = template.media_processor(checkpoint, options.max_media_tokens)
         for module, library, kind in (("PIL", "Pillow", "images"), ("av", "PyAV", "video")):

@@ -1,4 +1,4 @@
-"""Resumes sequences from checkpoints and takes new ones. Bookkeeping only: a Mover has the bytes."""
+"""Resumes sequences from checkpoints and takes new ones. Bookkeeping only: a PageCopier has the bytes."""
 
 import bisect
 import itertools
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import attrs
 
 from ninfer.devices.copier import Transfer
-from ninfer.engine.cache.disk_tier import Archive
-from ninfer.engine.cache.memory_tiers import Shelves
+from ninfer.engine.cache.disk_tier import DiskTier
+from ninfer.engine.cache.memory_tiers import MemoryTiers
 from ninfer.engine.cache.page_copier import InRam, InSlot, OnGpu
-from ninfer.engine.cache.snapshot_plan import LEAST_GAIN, Placement, place
-from ninfer.engine.cache.tree import KEY, Checkpoint, Match, Node, shared_tokens
+from ninfer.engine.cache.snapshot_plan import LEAST_GAIN, SnapshotPlan, place
+from ninfer.engine.cache.tree import KEY, Match, Node, Snapshot, shared_tokens
 from ninfer.engine.scheduler import Scheduler, Sequence
 from ninfer.messages import Reuse
 from ninfer.ops.slots import PAGE_TOKENS
@@ -27,12 +27,12 @@ class CachedSequence(Sequence):
     keys: bytes = b""  # of its prompt; empty if it is to pass the cache by
     boundaries: tuple[int, ...] = ()  # these two are as in Job
     turns: tuple[int, ...] = ()
-    placement: Placement = attrs.field(factory=lambda: Placement([], {}))
+    placement: SnapshotPlan = attrs.field(factory=lambda: SnapshotPlan([], {}))
     leased: list[Node] = attrs.field(factory=list)  # the nodes whose pages it has borrowed
-    checkpoints: list[Checkpoint] = attrs.field(factory=list)  # that it resumed from or took, the deepest last
+    checkpoints: list[Snapshot] = attrs.field(factory=list)  # that it resumed from or took, the deepest last
     awaits: tuple["CachedSequence", int] | None = None  # another that is to take a checkpoint for it, and where
     arrival: Transfer | None = None  # brings its prefix from RAM
-    recalled: Checkpoint | None = None  # from disk, for its sake
+    recalled: Snapshot | None = None  # from disk, for its sake
     recall_deadline: float | None = None
     reuse: Reuse = attrs.field(factory=Reuse)
 
@@ -45,21 +45,25 @@ class ContextCache:
     """Used by the engine's thread alone."""
 
     def __init__(
-        self, scheduler: Scheduler, shelves: Shelves, archive: Archive | None = None, most_spares: int | None = None
+        self,
+        scheduler: Scheduler,
+        tiers: MemoryTiers,
+        disk_tier: DiskTier | None = None,
+        most_spares: int | None = None,
     ) -> None:
-        self.shelves, self.archive = shelves, archive
+        self.tiers, self.disk_tier = tiers, disk_tier
         self._scheduler, self._most_spares = scheduler, most_spares
-        self._gpu, self._ram, self._mover = shelves.gpu, shelves.ram, shelves.mover
-        scheduler.reclaim = shelves.make_room
+        self._gpu, self._ram, self._page_copier = tiers.gpu, tiers.ram, tiers.page_copier
+        scheduler.reclaim = tiers.make_room
 
     # Before a sequence runs
 
-    def introduce(self, sequence: CachedSequence, others: Iterable[CachedSequence]) -> None:
+    def share_prefill(self, sequence: CachedSequence, others: Iterable[CachedSequence]) -> None:
         """Has a sequence that is yet to start wait for a running one that is about to prefill the same text."""
         for other in others:
             position = other.placement.branch_point(shared_tokens(sequence.keys, other.keys))
             if position > max(other.prefilled, sequence.awaits[1] if sequence.awaits else 0):
-                best = self._best(self.shelves.tree.match(sequence.keys))
+                best = self._best(self.tiers.tree.match(sequence.keys))
                 if position - (best.position if best else 0) >= LEAST_GAIN:
                     other.placement.checkpoints[position] = False
                     sequence.awaits = other, position
@@ -71,22 +75,22 @@ class ContextCache:
             if other.slot >= 0 and other.prefilled < position:
                 return True
             sequence.awaits = None
-        if not (self.archive and sequence.keys):
+        if not (self.disk_tier and sequence.keys):
             return False
-        sequence.recall_deadline = sequence.recall_deadline or time.monotonic() + self.archive.policy.restore_seconds
+        sequence.recall_deadline = sequence.recall_deadline or time.monotonic() + self.disk_tier.policy.restore_seconds
         if time.monotonic() >= sequence.recall_deadline:
             return False
-        if sequence.recalled and self.archive.is_busy and not self.shelves.in_memory(sequence.recalled):
+        if sequence.recalled and self.disk_tier.is_busy and not self.tiers.in_memory(sequence.recalled):
             return True
-        known = reversed(self.shelves.tree.match(sequence.keys).checkpoints)
-        deeper = itertools.takewhile(lambda each: not self.shelves.in_memory(each), known)
-        recalled = self.archive.recall(deeper)
+        known = reversed(self.tiers.tree.match(sequence.keys).checkpoints)
+        deeper = itertools.takewhile(lambda each: not self.tiers.in_memory(each), known)
+        recalled = self.disk_tier.recall(deeper)
         sequence.recalled = recalled or sequence.recalled
         return recalled is not None
 
     def admit(self, sequence: CachedSequence) -> bool:
         """Gives a new sequence a slot, pages and the longest prefix that is in memory, if there is room."""
-        scheduler, match = self._scheduler, self.shelves.tree.match(sequence.keys)
+        scheduler, match = self._scheduler, self.tiers.tree.match(sequence.keys)
         origin, tier = self._best(match), None
         state = self._gpu.lease([origin] if origin else [])
         pages = self._gpu.lease(origin.path()[:-1] if origin else [])
@@ -113,27 +117,27 @@ class ContextCache:
         sequence.reuse = Reuse(sequence.prefilled, tier, match.agreed if match.diverged else None)
         return True
 
-    def _best(self, match: Match) -> Checkpoint | None:
-        in_memory = (each for each in reversed(match.checkpoints) if self.shelves.in_memory(each))
+    def _best(self, match: Match) -> Snapshot | None:
+        in_memory = (each for each in reversed(match.checkpoints) if self.tiers.in_memory(each))
         return next(in_memory, None)
 
-    def _restore(self, sequence: CachedSequence, origin: Checkpoint) -> None:
+    def _restore(self, sequence: CachedSequence, origin: Snapshot) -> None:
         sequence.prefilled, sequence.checkpoints = origin.position, [origin]
         *pages, _ = origin.path()
         state = _state_of(sequence, origin.position)
         if origin in self._gpu.checkpoints:
-            self._mover.copy(state, OnGpu(self._gpu.pages[origin]))
-            sequence.arrival = self.shelves.pending(pages)  # a neighbour may still be fetching some of them
+            self._page_copier.copy(state, OnGpu(self._gpu.pages[origin]))
+            sequence.arrival = self.tiers.pending(pages)  # a neighbour may still be fetching some of them
         else:
             missing = self._donate(sequence, pages)
             on_gpu, in_ram = ([tier.pages[node][0] for node in missing] for tier in (self._gpu, self._ram))
             pairs = (OnGpu(on_gpu), InRam(in_ram)), (state, InRam(self._ram.pages[origin]))
-            sequence.arrival = self.shelves.fetch([*missing, origin], *pairs)
+            sequence.arrival = self.tiers.fetch([*missing, origin], *pairs)
         sequence.is_arriving = sequence.arrival is not None
 
-    def _plan(self, sequence: CachedSequence, match: Match, origin: Checkpoint | None) -> None:
+    def _plan(self, sequence: CachedSequence, match: Match, origin: Snapshot | None) -> None:
         """Also judges the checkpoints on its path anew. Those that the conversation has left behind become spare."""
-        self.shelves.now += 1
+        self.tiers.now += 1
         # A boundary that was close to an earlier checkpoint got none of its own, and that one stands in for it.
         positions = [checkpoint.position for checkpoint in match.checkpoints]
         wanted = {bisect.bisect_left(positions, boundary) - 1 for boundary in sequence.boundaries}
@@ -150,15 +154,15 @@ class ContextCache:
             placement.checkpoints[branch] = False
         sequence.placement, sequence.cuts = placement, placement.cuts
 
-    def _renew(self, checkpoint: Checkpoint) -> None:
+    def _renew(self, checkpoint: Snapshot) -> None:
         checkpoint.spare = False
-        self.shelves.touch(checkpoint)
-        if self.archive:
-            self.archive.touch(checkpoint)
+        self.tiers.touch(checkpoint)
+        if self.disk_tier:
+            self.disk_tier.touch(checkpoint)
 
     # While it runs
 
-    def land(self, sequence: CachedSequence, at_once: bool) -> None:
+    def finish_load(self, sequence: CachedSequence, at_once: bool) -> None:
         """Lets a sequence run if its prefix has arrived. `at_once` has the device wait for that instead."""
         if sequence.arrival and (at_once or sequence.arrival.done()):
             sequence.arrival.join()
@@ -175,7 +179,7 @@ class ContextCache:
             for each in self._scheduler.running
             if not each.output_length and each.unprefilled <= self._scheduler.prefill_chunk
         )
-        self.shelves.write_back(but={checkpoint for each in about_to_answer for checkpoint in each.checkpoints})
+        self.tiers.write_back(but={checkpoint for each in about_to_answer for checkpoint in each.checkpoints})
 
     def before_cancel(self, sequence: CachedSequence) -> None:
         """Keeps the part of a prompt that has been prefilled, since clients that time out try again."""
@@ -187,16 +191,16 @@ class ContextCache:
 
     def take(self, sequence: CachedSequence, keys: bytes, spare: bool = False) -> None:
         """A checkpoint of a sequence that has consumed all of `keys` but the last, where a tier has room for it."""
-        checkpoint = self.shelves.tree.insert(keys)
+        checkpoint = self.tiers.tree.insert(keys)
         is_new = not checkpoint.copies
         checkpoint.spare = spare and (is_new or checkpoint.spare)
         checkpoint.fallback = checkpoint.fallback or next(reversed(sequence.checkpoints), None)
-        self.shelves.touch(checkpoint)
+        self.tiers.touch(checkpoint)
         sequence.checkpoints.append(checkpoint)
         try:
-            if not self.shelves.in_memory(checkpoint):
+            if not self.tiers.in_memory(checkpoint):
                 self._donate(sequence, checkpoint.path()[:-1])
-                self.shelves.store(checkpoint, _state_of(sequence, checkpoint.position))
+                self.tiers.store(checkpoint, _state_of(sequence, checkpoint.position))
         finally:
             checkpoint.prune()
 
@@ -218,17 +222,17 @@ class ContextCache:
 
     def release(self, sequence: CachedSequence) -> None:
         """For a sequence that the scheduler has just removed or paused."""
-        self.land(sequence, at_once=True)
+        self.finish_load(sequence, at_once=True)
         for checkpoint in sequence.checkpoints:
             if not checkpoint.spare:
-                self.shelves.touch(checkpoint)
+                self.tiers.touch(checkpoint)
         self._gpu.release(sequence.leased)
         sequence.leased = []
 
-    def distrust(self, sequence: CachedSequence) -> None:
+    def invalidate(self, sequence: CachedSequence) -> None:
         """Forgets all that a failed sequence resumed from or computed, which may hold NaN."""
         computed = [page for page in sequence.leased if page.position > sequence.reuse.tokens]
-        for tier in (self._gpu, self._ram, *([self.archive.disk] if self.archive else [])):
+        for tier in (self._gpu, self._ram, *([self.disk_tier.disk] if self.disk_tier else [])):
             tier.drop_all_with({*computed, *sequence.checkpoints})
 
 

@@ -8,10 +8,10 @@ from concurrent.futures import Future, wait
 
 import attrs
 
-from ninfer.engine.cache.memory_tiers import Shelves
+from ninfer.engine.cache.memory_tiers import MemoryTiers
 from ninfer.engine.cache.store import DamagedError, Store
 from ninfer.engine.cache.tier import Tier
-from ninfer.engine.cache.tree import Checkpoint, Node
+from ninfer.engine.cache.tree import Node, Snapshot
 from ninfer.engine.pool import Pool
 from ninfer.ops.slots import PAGE_TOKENS
 
@@ -39,14 +39,14 @@ class _Task:
     finish: Callable[[BaseException | None], None]
 
 
-class Archive:
+class DiskTier:
     """One checkpoint is written at a time, and one read. Spare ones are never written."""
 
-    def __init__(self, store: Store, shelves: Shelves, policy: Policy) -> None:
+    def __init__(self, store: Store, tiers: MemoryTiers, policy: Policy) -> None:
         self.policy = policy
         self.disk = Tier(Pool(policy.capacity_pages), store.delete)
         self.wake: Callable[[], None] = lambda: None  # called on another thread, when `tend` has work
-        self._store, self._shelves, self._ram = store, shelves, shelves.ram
+        self._store, self._tiers, self._ram = store, tiers, tiers.ram
         self._writing: _Task | None = None
         self._reading: _Task | None = None
         self._read_waits = False  # for the RAM that the write under way is using
@@ -58,7 +58,7 @@ class Archive:
         """Whether a read would have to wait."""
         return bool(self._reading) or self._read_waits
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """To be called often."""
         read_goes_first = self._read_waits
         self._collect()
@@ -73,11 +73,11 @@ class Archive:
             due[0].offered, self._next_survey = True, 0
             self._write(due[0])
 
-    def touch(self, checkpoint: Checkpoint) -> None:
+    def touch(self, checkpoint: Snapshot) -> None:
         if checkpoint in self.disk.checkpoints:
             self._store.touch(checkpoint)
 
-    def recall(self, candidates: Iterable[Checkpoint]) -> Checkpoint | None:
+    def recall(self, candidates: Iterable[Snapshot]) -> Snapshot | None:
         """Starts to read the first that is on disk and fits in RAM. If the archive `is_busy`, ask again later."""
         for each in candidates:
             if each in self.disk.checkpoints and each.position // PAGE_TOKENS + each.size <= self._ram.pool.size:
@@ -119,7 +119,7 @@ class Archive:
 
     def _take_stock(self) -> None:
         """Enters what an earlier run left, the newest first, and deletes whatever is then not entered."""
-        tree, on_disk, found = self._shelves.tree, self._store.names(), []
+        tree, on_disk, found = self._tiers.tree, self._store.names(), []
         for name, keys, used_at in self._store.checkpoints():
             checkpoint = tree.insert(keys)
             missing = [node for node in checkpoint.path() if node not in self.disk.pages]
@@ -133,23 +133,23 @@ class Archive:
             checkpoint.fallback = next(reversed(tree.match(checkpoint.all_keys()).checkpoints[:-1]), None)
         self._store.keep_only(self.disk.pages)
 
-    def _enter(self, checkpoint: Checkpoint, missing: list[Node]) -> None:
+    def _enter(self, checkpoint: Snapshot, missing: list[Node]) -> None:
         for node in missing:
             self.disk.attach(node, self.disk.pool.take(node.size))
         self.disk.hold(checkpoint)
 
     # Writing
 
-    def _unwritten(self) -> set[Checkpoint]:
-        in_memory = self._shelves.gpu.checkpoints.keys() | self._ram.checkpoints.keys()
+    def _unwritten(self) -> set[Snapshot]:
+        in_memory = self._tiers.gpu.checkpoints.keys() | self._ram.checkpoints.keys()
         only_there = in_memory.difference(self.disk.checkpoints)
         return {each for each in only_there if not (each.spare or self._has_expired(each.used_at))}
 
-    def _due(self, candidates: Set[Checkpoint], idle_since: float) -> list[Checkpoint]:
+    def _due(self, candidates: Set[Snapshot], idle_since: float) -> list[Snapshot]:
         """Those that are unused since then, or that RAM is soon to evict. The worthiest in RAM comes first."""
         if not candidates:
             return []
-        ram, gpu, now = self._ram, self._shelves.gpu, self._shelves.now
+        ram, gpu, now = self._ram, self._tiers.gpu, self._tiers.now
         in_ram, due = ram.least_worthy_first(now), []
         room = float(ram.pool.free)
         for checkpoint in in_ram:
@@ -160,15 +160,15 @@ class Archive:
         due = [*(each for each in only_on_gpu if each.used_at <= idle_since), *due]
         return [each for each in reversed(due) if each in candidates]
 
-    def _write(self, checkpoint: Checkpoint) -> bool:
-        shelves, disk, path = self._shelves, self.disk, checkpoint.path()
+    def _write(self, checkpoint: Snapshot) -> bool:
+        tiers, disk, path = self._tiers, self.disk, checkpoint.path()
         if checkpoint not in self._ram.checkpoints and not (
-            checkpoint in shelves.gpu.checkpoints
-            and shelves.offload(checkpoint, keep={each for each in self._unwritten() if not each.offered})
+            checkpoint in tiers.gpu.checkpoints
+            and tiers.offload(checkpoint, keep={each for each in self._unwritten() if not each.offered})
         ):
             return False
         missing, on_disk = [node for node in path if node not in disk.pages], disk.lease(path)
-        if fits := disk.make_room(sum(node.size for node in missing), shelves.now, checkpoint):
+        if fits := disk.make_room(sum(node.size for node in missing), tiers.now, checkpoint):
             self._enter(checkpoint, missing)
             in_ram = self._ram.lease(path)
 
@@ -181,17 +181,17 @@ class Archive:
                     checkpoint.offered = False
 
             places = {node: self._ram.pages[node] for node in missing}
-            self._writing = self._start(self._store.write(places, shelves.last_transfer), finish)
+            self._writing = self._start(self._store.write(places, tiers.last_transfer), finish)
         disk.release(on_disk)
         return fits
 
     # Reading
 
-    def _read(self, checkpoint: Checkpoint) -> bool:
+    def _read(self, checkpoint: Snapshot) -> bool:
         """The pages become the nodes' only once their checksums are known to be right."""
         ram, disk, path = self._ram, self.disk, checkpoint.path()
         missing, in_ram = [node for node in path if node not in ram.pages], ram.lease(path)
-        if not ram.make_room(sum(node.size for node in missing), self._shelves.now):
+        if not ram.make_room(sum(node.size for node in missing), self._tiers.now):
             ram.release(in_ram)
             return False
         places, on_disk = {node: ram.pool.take(node.size) for node in missing}, disk.lease(path)
@@ -207,11 +207,11 @@ class Archive:
                     ram.pool.give(pages)
             if checkpoint in disk.checkpoints:
                 ram.hold(checkpoint)
-                self._shelves.touch(checkpoint)
+                self._tiers.touch(checkpoint)
             ram.release(in_ram)
             disk.release(on_disk)
 
-        self._reading = self._start(self._store.read(places, self._shelves.last_transfer), finish)
+        self._reading = self._start(self._store.read(places, self._tiers.last_transfer), finish)
         return True
 
     def _start(self, future: Future[None], finish: Callable[[BaseException | None], None]) -> _Task:

@@ -10,30 +10,30 @@ import numpy as np
 
 from ninfer.checkpoint import StoredTensor
 from ninfer.engine.cache.tree import NAME_BYTES
-from ninfer.modeling.build import Blueprint, Resident
+from ninfer.modeling.build import LoadedModel, ModelSpec
 from ninfer.weights.quantize import slabs
 from ninfer.weights.tensors import PackedTensor
 
 _THREADS = 8
 
 
-def identify(blueprint: Blueprint, resident: Resident) -> bytes:
+def identify(model_spec: ModelSpec, loaded_model: LoadedModel) -> bytes:
     """It reads every weight, since a fine-tune has its base model's names, shapes and config."""
-    memory, options = resident.memory, blueprint.options
-    checkpoints = [blueprint.checkpoint, *map(blueprint.open_checkpoint, filter(None, [options.draft_model]))]
+    memory, options = loaded_model.memory, model_spec.options
+    checkpoints = [model_spec.checkpoint, *map(model_spec.open_checkpoint, filter(None, [options.draft_model]))]
     facts = {
-        "architecture": blueprint.architecture.name,
+        "architecture": model_spec.architecture.name,
         "configs": [checkpoint.config for checkpoint in checkpoints],
-        "formats": [options.weights, dict(blueprint.role_formats)],
+        "formats": [options.weights, dict(model_spec.role_formats)],
         "codec": memory.codec.name,
         "drafter": options.spec,
-        "device": "gpu" if resident.device.card else "cpu" if resident.device.native else "numpy",
+        "device": "gpu" if loaded_model.device.card else "cpu" if loaded_model.device.native else "numpy",
         "layout": [[pool[0].nbytes for pool in memory.paged], [state.stored_bytes for state in memory.cached]],
     }
-    if resident.weights.prefill_activations:
-        facts["prefill activations"] = resident.weights.prefill_activations
+    if loaded_model.weights.prefill_activations:
+        facts["prefill activations"] = loaded_model.weights.prefill_activations
     digest = hashlib.blake2b(json.dumps(facts, sort_keys=True, default=dict).encode(), digest_size=NAME_BYTES)
-    if not resident.weights.random:
+    if not loaded_model.weights.random:
         tensors = [checkpoint.tensors[name] for checkpoint in checkpoints for name in sorted(checkpoint.tensors)]
         pieces = [
             (tensor, rows)

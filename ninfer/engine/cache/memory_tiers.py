@@ -9,15 +9,15 @@ import time
 from collections.abc import Container, Iterable, Set
 
 from ninfer.devices.copier import Transfer
-from ninfer.engine.cache.page_copier import InRam, InSlot, Mover, OnGpu, Place
+from ninfer.engine.cache.page_copier import InRam, InSlot, OnGpu, PageCopier, Place
 from ninfer.engine.cache.tier import Tier
-from ninfer.engine.cache.tree import Checkpoint, Node, Tree
+from ninfer.engine.cache.tree import Node, Snapshot, Tree
 from ninfer.engine.pool import Pool
 
 
-class Shelves:
-    def __init__(self, tree: Tree, mover: Mover, gpu_pool: Pool, ram_pages: int) -> None:
-        self.tree, self.mover = tree, mover
+class MemoryTiers:
+    def __init__(self, tree: Tree, page_copier: PageCopier, gpu_pool: Pool, ram_pages: int) -> None:
+        self.tree, self.page_copier = tree, page_copier
         self.gpu = Tier(gpu_pool, self._before_reuse)
         self.ram = Tier(Pool(ram_pages))
         self.now = 0  # requests that have started; checkpoints age by this clock
@@ -25,33 +25,33 @@ class Shelves:
         self._in_transit: dict[Node, Transfer] = {}
         self._last_fetch = Transfer()
         self._fetched: set[Node] = set()  # by fetches that may not have ended
-        self._dirty: list[Checkpoint] = []  # new on the GPU, and yet to be offered to RAM
+        self._dirty: list[Snapshot] = []  # new on the GPU, and yet to be offered to RAM
 
-    def in_memory(self, checkpoint: Checkpoint) -> bool:
+    def in_memory(self, checkpoint: Snapshot) -> bool:
         return checkpoint in self.gpu.checkpoints or checkpoint in self.ram.checkpoints
 
-    def touch(self, checkpoint: Checkpoint) -> None:
+    def touch(self, checkpoint: Snapshot) -> None:
         checkpoint.used, checkpoint.used_at, checkpoint.offered = self.now, time.time(), False
 
-    def make_room(self, pages: int, newcomer: Checkpoint | None = None) -> bool:
+    def make_room(self, pages: int, newcomer: Snapshot | None = None) -> bool:
         """On the GPU, as `Tier.make_room`."""
         if pages > self.gpu.pool.free:
             self.write_back()
         return self.gpu.make_room(pages, self.now, newcomer)
 
-    def store(self, checkpoint: Checkpoint, state: InSlot) -> None:
+    def store(self, checkpoint: Snapshot, state: InSlot) -> None:
         """Its pages must be on the GPU. Each tier takes it if it can make room by evicting what is worth less."""
         leased = self.gpu.lease(checkpoint.path())
         if self.make_room(checkpoint.size, checkpoint):
             self.gpu.attach(checkpoint, self.gpu.pool.take(checkpoint.size))
             self.gpu.hold(checkpoint)
-            self.mover.copy(OnGpu(self.gpu.pages[checkpoint]), state)
+            self.page_copier.copy(OnGpu(self.gpu.pages[checkpoint]), state)
             self._dirty.append(checkpoint)
         else:
             self.offload(checkpoint, state)
         self.gpu.release(leased)
 
-    def write_back(self, but: Container[Checkpoint] = ()) -> None:
+    def write_back(self, but: Container[Snapshot] = ()) -> None:
         """Offers RAM the new checkpoints."""
         due = [each for each in self._dirty if each not in but]
         self._dirty = [each for each in self._dirty if each in but]
@@ -59,7 +59,7 @@ class Shelves:
             if checkpoint in self.gpu.checkpoints:  # or its request has failed meanwhile
                 self.offload(checkpoint)
 
-    def offload(self, checkpoint: Checkpoint, state: InSlot | None = None, keep: Set[Checkpoint] | None = None) -> bool:
+    def offload(self, checkpoint: Snapshot, state: InSlot | None = None, keep: Set[Snapshot] | None = None) -> bool:
         """Copies what RAM lacks of a checkpoint there. `state` is for one that the GPU had no room for.
 
         With `keep` it is on its way to disk, and may evict all others, whatever they are worth.
@@ -90,7 +90,7 @@ class Shelves:
         """Starts copies that read or write the nodes' pages on the GPU."""
         if self.last_transfer.done():
             self._in_transit.clear()
-        self.last_transfer = self.mover.copy_aside(*pairs)
+        self.last_transfer = self.page_copier.copy_aside(*pairs)
         self._in_transit.update(dict.fromkeys(nodes, self.last_transfer))
         return self.last_transfer
 

@@ -38,7 +38,7 @@ class InRam:
 Place = InSlot | OnGpu | InRam
 
 
-class Mover:
+class PageCopier:
     def __init__(self, memory: SequenceMemory, copier: Copier, ram_pages: int) -> None:
         self._memory, self._copier = memory, copier
         self._gpu_rows = _first_rows(memory.paged)

@@ -15,7 +15,7 @@ _MOST_UNSAVED_SHARE = 128  # of a history, one token in so many may be left for 
 
 
 @attrs.define
-class Placement:
+class SnapshotPlan:
     """Positions count consumed tokens."""
 
     cuts: list[int]  # rising, up to the prompt's last token
@@ -29,7 +29,7 @@ class Placement:
 
 def place(
     length: int, resumed: int, boundaries: Sequence[int], turns: Sequence[int], chunk: int, most_spares: int | None
-) -> Placement:
+) -> SnapshotPlan:
     """For a prompt of `length` tokens. `boundaries` and `turns` are as in Job."""
     end, likely = length - 1, list[int]()
     positions = sorted({boundary - 1 for boundary in boundaries or [length]})
@@ -44,7 +44,7 @@ def place(
     for start, stop in itertools.pairwise(stops):
         cuts += [*range(start + chunk, stop, chunk), stop]
     spares = [*earlier, *(cut for cut in _thinned(cuts, end, chunk, {*likely, *earlier}) if cut not in stops)]
-    return Placement(cuts, dict.fromkeys(spares[:most_spares], True) | dict.fromkeys(likely, False))
+    return SnapshotPlan(cuts, dict.fromkeys(spares[:most_spares], True) | dict.fromkeys(likely, False))
 
 
 def _least_final_gain(costs_a_pass: bool, resumed: int) -> int:

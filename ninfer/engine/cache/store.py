@@ -16,7 +16,7 @@ import numpy as np
 
 from ninfer.devices.copier import Transfer
 from ninfer.engine.cache.folder import PARTIAL, VERSION, Folder, own_files
-from ninfer.engine.cache.tree import KEY, Checkpoint, Node
+from ninfer.engine.cache.tree import KEY, Node, Snapshot
 
 _HEADER = struct.Struct("<8sII")  # of a checkpoint: magic, version, the number of keys that follow
 _MAGIC = b"NINFERCS"
@@ -69,7 +69,7 @@ class Store:
     def delete(self, node: Node) -> None:
         self._writer.submit(self._path(node).unlink)
 
-    def touch(self, checkpoint: Checkpoint) -> None:
+    def touch(self, checkpoint: Snapshot) -> None:
         self._writer.submit(os.utime, self._path(checkpoint))
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class Store:
         self._folder.close()
 
     def _path(self, node: Node) -> Path:
-        return self._folder.path / (node.name.hex() + (".state" if isinstance(node, Checkpoint) else ".page"))
+        return self._folder.path / (node.name.hex() + (".state" if isinstance(node, Snapshot) else ".page"))
 
     def _write(self, places: Places, ready: Transfer) -> None:
         ready.wait()
@@ -110,7 +110,7 @@ class Store:
     def _read_page(self, node: Node, index: int, page: int) -> None:
         buffers, stored = self._buffers(page), bytearray(_CHECKSUM_BYTES)
         record_bytes = sum(each.nbytes for each in buffers) + _CHECKSUM_BYTES
-        start = _HEADER.size + (node.position + 1) * KEY.itemsize if isinstance(node, Checkpoint) else 0
+        start = _HEADER.size + (node.position + 1) * KEY.itemsize if isinstance(node, Snapshot) else 0
         try:
             with self._path(node).open("rb", buffering=0) as file:
                 count = os.preadv(
@@ -123,7 +123,7 @@ class Store:
 
 
 def _header(node: Node) -> bytes:
-    return _HEADER.pack(_MAGIC, VERSION, node.position + 1) + node.all_keys() if isinstance(node, Checkpoint) else b""
+    return _HEADER.pack(_MAGIC, VERSION, node.position + 1) + node.all_keys() if isinstance(node, Snapshot) else b""
 
 
 def _checksum(node: Node, index: int, buffers: list[np.ndarray]) -> bytes:

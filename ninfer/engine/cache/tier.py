@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
 
-from ninfer.engine.cache.tree import Checkpoint, Node
+from ninfer.engine.cache.tree import Node, Snapshot
 from ninfer.engine.pool import Pool
 from ninfer.ops.slots import PAGE_TOKENS
 
@@ -19,7 +19,7 @@ class Tier:
 
     def __init__(self, pool: Pool, freed: Callable[[Node], None] = lambda node: None) -> None:
         self.pool = pool
-        self.checkpoints: dict[Checkpoint, None] = {}
+        self.checkpoints: dict[Snapshot, None] = {}
         self.pages: dict[Node, list[int]] = {}  # where each node's bytes lie
         self._freed = freed
         self._holds: Counter[Node] = Counter()  # checkpoints here whose paths have the node
@@ -50,13 +50,13 @@ class Tier:
         self._leased_pages -= sum(map(_SIZE, unleased))
         self._free(itertools.filterfalse(self._holds.__contains__, unleased))
 
-    def hold(self, checkpoint: Checkpoint) -> None:
+    def hold(self, checkpoint: Snapshot) -> None:
         """Its whole path must be attached."""
         if checkpoint not in self.checkpoints:
             self.checkpoints[checkpoint] = None
             self._holds.update(checkpoint.path())
 
-    def drop(self, checkpoint: Checkpoint) -> None:
+    def drop(self, checkpoint: Snapshot) -> None:
         if checkpoint in self.checkpoints:
             del self.checkpoints[checkpoint]
             self._free(itertools.filterfalse(self._leases.__contains__, _count_down(self._holds, checkpoint.path())))
@@ -66,7 +66,7 @@ class Tier:
             self.drop(checkpoint)
 
     def make_room(
-        self, pages: int, now: int, newcomer: Checkpoint | None = None, keep: Set[Checkpoint] = frozenset()
+        self, pages: int, now: int, newcomer: Snapshot | None = None, keep: Set[Snapshot] = frozenset()
     ) -> bool:
         """Evicts the least worthy checkpoints until so many pages are free. If that cannot succeed, evicts none.
 
@@ -75,7 +75,7 @@ class Tier:
         short = pages - self.pool.free
         if short <= 0 or short > self.evictable:
             return short <= 0
-        victims: list[Checkpoint] = []
+        victims: list[Snapshot] = []
         lost: Counter[Node] = Counter()
         budget = self._expected_saving(newcomer, now) if newcomer else math.inf
         for victim in self.least_worthy_first(now):
@@ -91,20 +91,20 @@ class Tier:
                 return True
         return False
 
-    def least_worthy_first(self, now: int) -> list[Checkpoint]:
+    def least_worthy_first(self, now: int) -> list[Snapshot]:
         return sorted(self.checkpoints, key=lambda each: self._expected_saving(each, now) / self.cost(each))
 
-    def cost(self, checkpoint: Checkpoint) -> float:
+    def cost(self, checkpoint: Snapshot) -> float:
         """Its pages beyond those of the checkpoint that a request would fall back on."""
         return checkpoint.size + self._gain(checkpoint) / PAGE_TOKENS
 
-    def _expected_saving(self, checkpoint: Checkpoint, now: int) -> float:
+    def _expected_saving(self, checkpoint: Snapshot, now: int) -> float:
         """The chance that it is used falls with the square of its age, counted in requests."""
         age = now - checkpoint.used
         chance = _SPARE_WORTH / (age + 1) ** 2 if checkpoint.spare else 1 / (age + 0.25) ** 2
         return chance * self._gain(checkpoint)
 
-    def _gain(self, checkpoint: Checkpoint) -> int:
+    def _gain(self, checkpoint: Snapshot) -> int:
         """Its tokens beyond that fallback."""
         while (fallback := checkpoint.fallback) and not fallback.copies:
             checkpoint.fallback = fallback.fallback

@@ -66,10 +66,10 @@ class Node:
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)
-class Checkpoint(Node):
+class Snapshot(Node):
     """A sequence's fixed state and its last, partly filled page. That page is never shared, but copied."""
 
-    fallback: "Checkpoint | None" = None  # the next one towards the root
+    fallback: "Snapshot | None" = None  # the next one towards the root
     spare: bool = False  # useful only if a conversation is edited or branches
     used: int = 0  # how many requests had started when it was last of use
     used_at: float = 0.0  # Unix time
@@ -78,7 +78,7 @@ class Checkpoint(Node):
 
 @attrs.frozen
 class Match:
-    checkpoints: list[Checkpoint]  # that the keys can resume from, the deepest last
+    checkpoints: list[Snapshot]  # that the keys can resume from, the deepest last
     agreed: int  # leading tokens that some known sequence has too
     diverged: bool  # and such a sequence goes on differently
 
@@ -99,7 +99,7 @@ class Tree:
         both_go_on = (most * KEY.itemsize < min(len(rest), len(other)) for other in shared if shared[other] == most)
         return Match(sorted(found, key=lambda each: each.position), node.position + most, any(both_go_on))
 
-    def insert(self, keys: bytes) -> Checkpoint:
+    def insert(self, keys: bytes) -> Snapshot:
         """The checkpoint that has consumed all of these but the last. If no tier takes it, `prune` it."""
         node, _ = self._walk(keys)
         position = len(keys) // KEY.itemsize - 1
@@ -109,18 +109,18 @@ class Tree:
             if node.position + PAGE_TOKENS > position:
                 break
             node = node.children.setdefault(own, Node(node, own, name, node.position + PAGE_TOKENS))
-        leaf = node.children.setdefault(own, Checkpoint(node, own, name, position, size=self._state_pages))
-        assert isinstance(leaf, Checkpoint)
+        leaf = node.children.setdefault(own, Snapshot(node, own, name, position, size=self._state_pages))
+        assert isinstance(leaf, Snapshot)
         return leaf
 
-    def _walk(self, keys: bytes) -> tuple[Node, list[Checkpoint]]:
+    def _walk(self, keys: bytes) -> tuple[Node, list[Snapshot]]:
         """The last page that the keys cover, or the root, and the checkpoints that they cover."""
-        found, deeper, key_bytes = list[Checkpoint](), self.root, KEY.itemsize
+        found, deeper, key_bytes = list[Snapshot](), self.root, KEY.itemsize
         while True:
             node, offset = deeper, deeper.position * key_bytes
             for child in node.children.values():
                 if keys.startswith(child.keys, offset):
-                    if type(child) is Checkpoint:
+                    if type(child) is Snapshot:
                         found.append(child)
                     else:
                         deeper = child

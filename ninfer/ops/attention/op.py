@@ -13,7 +13,7 @@ from ninfer.devices.program import Constant, CppType, Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import DEQUANTISED
 from ninfer.errors import CheckpointError, OptionError
-from ninfer.ops.attention import cpu as native_attention
+from ninfer.ops.attention import cpu as cpu_attention
 from ninfer.ops.attention.kv_codec import KvCache
 from ninfer.ops.attention.tiling import MAX_SPLITS, AttentionShape, bulk_shape, count_splits, round_shape, segment_keys
 from ninfer.ops.batch import Batch, LiveSpan
@@ -66,9 +66,9 @@ class Attention:
         out = batch.activations("attended", self.query_heads * self.cache.head_dim)
         if device.card:
             self._launch_attend(device.card, batch, queries, projected, out)
-        elif device.native and (kernels := native_attention.kernels_for(self)):
+        elif device.native and (kernels := cpu_attention.kernels_for(self)):
             gates = projected.start_of(GATE) if GATE in projected.parts else None
-            native_attention.attend(kernels, self, batch, queries, gates, projected.pitch, out)
+            cpu_attention.attend(kernels, self, batch, queries, gates, projected.pitch, out)
         else:
             device.compute(self._attend, batch, queries, projected, out)
         return out
@@ -77,9 +77,9 @@ class Attention:
         """Stores the keys and values, which is all that tokens need whose output is unused. Returns the queries."""
         device, cache = batch.device, self.cache
         queries = batch.activations("queries", self.query_heads * cache.head_dim)
-        if device.native and (kernels := native_attention.kernels_for(self)):
+        if device.native and (kernels := cpu_attention.kernels_for(self)):
             inputs = [projected.start_of(part) for part in (QUERY, KEY, VALUE)]
-            native_attention.store(kernels, self, batch, inputs, projected.pitch, queries)
+            cpu_attention.store(kernels, self, batch, inputs, projected.pitch, queries)
             return queries
         if not device.card:
             device.compute(self._store, batch, projected, queries)

@@ -9,7 +9,7 @@ from ninfer.devices.device import Device
 from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import Batch
-from ninfer.weights.cpu_matrix import BLOCK_COLUMNS, Strip
+from ninfer.weights.cpu_matrix import BLOCK_COLUMNS, CpuMatrixPart
 from ninfer.weights.matrix import Matrix
 
 _GATE = program(Path(__file__).with_name("gate.c"))
@@ -52,7 +52,7 @@ def gather(device: Device, matrix: Matrix, indices: Tensor, out: Tensor) -> None
     device.call(strip.program, "gather_rows", indices.shape[0], strip.tiles, indices, matrix.columns, out)
 
 
-def _prepare(device: Device, strip: Strip, x: Tensor, tokens: int, columns: int, in_panels: bool) -> Tensor:
+def _prepare(device: Device, strip: CpuMatrixPart, x: Tensor, tokens: int, columns: int, in_panels: bool) -> Tensor:
     """The activations as the strip's format multiplies them, which is never larger than in float32."""
     panels, blocks = -(-tokens // _PANEL_TOKENS), -(-columns // BLOCK_COLUMNS)
     prepared = device.scratch("prepared activations", (panels * _PANEL_TOKENS, blocks * BLOCK_COLUMNS), np.float32)

@@ -1,7 +1,7 @@
 // The decode matmul. Constants: see _specialise in linear/op.py.
 #include "matmul.cuh"
 
-// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is Unscaled.
+// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is DeferredNorm.
 // `ahead` is some lines of 128 bytes that the next matmul will want.
 KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
                                       void* out, const u8* ahead, int lines_ahead) {
@@ -10,16 +10,16 @@ KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const flo
   const int first_token = TOKENS < 64 ? 0 : blockIdx.z * TOKENS;  // only the largest blocks need more than one pass
   if (TOKENS == 64) tokens = min(TOKENS, tokens - first_token);
   auto row_of = [&](int token) { return first_token + token; };
-  Shares::each([&](auto share) {
-    using Share = decltype(share);
-    const int index = static_cast<int>(blockIdx.x) - Share::FIRST_BLOCK;
-    if (index < 0 || index >= Share::BLOCKS) return;
+  BlockRanges::each([&](auto range) {
+    using BlockRange = decltype(range);
+    const int index = static_cast<int>(blockIdx.x) - BlockRange::FIRST_BLOCK;
+    if (index < 0 || index >= BlockRange::BLOCKS) return;
     // A segment's last block overlaps the one before rather than run past the end. Both write the same values.
-    const int first_tile = min(Share::FIRST_TILE + index * Share::BLOCK_TILES, Share::Weights::TILES - Share::BLOCK_TILES);
-    Block<Share> block(matrix, x, row_of, tokens, first_tile, blockIdx.y);
+    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES, BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
+    Block<BlockRange> block(matrix, x, row_of, tokens, first_tile, blockIdx.y);
     block.multiply([&] { scales.fetch_squares(squares, row_of, tokens); });
     const float token_scale = threadIdx.x < tokens ? scales.norm_scale(threadIdx.x, epsilon) : 0.f;
-    block.write(out, row_of, Share::Weights::FIRST_TILE + first_tile, token_scale);
+    block.write(out, row_of, BlockRange::Weights::FIRST_TILE + first_tile, token_scale);
   });
   // Memory would otherwise stand idle from when the first blocks end until the next matmul starts.
   const int thread = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;

@@ -19,11 +19,11 @@ static_assert(STEPS * SPLITS * STAGE_RECORDS == RECORDS, "uneven splits");
 // would not do: a copy is far slower when a line of 128 bytes in global memory is not one line in shared memory too.
 DEV int place_of_chunk(int token, int chunk) { return token * TOKEN_BYTES + 16 * (chunk ^ token % 8); }
 
-template <typename Share>
+template <typename BlockRange>
 struct Block {
-  using Weights = typename Share::Weights;
+  using Weights = typename BlockRange::Weights;
   using Format = typename Weights::Format;
-  static constexpr int TILES = Share::BLOCK_TILES, WARP_TILES = ceil_div(TILES, ROW_WARPS);
+  static constexpr int TILES = BlockRange::BLOCK_TILES, WARP_TILES = ceil_div(TILES, ROW_WARPS);
   static constexpr int WEIGHT_BYTES = TILES * Format::RECORD_BYTES;  // of one record index; its tokens follow them
   static constexpr int TOKENS_AT = ceil_div(WEIGHT_BYTES, 128) * 128;
   static constexpr int RECORD_PITCH = TOKENS_AT + TOKENS * TOKEN_BYTES, STAGE_BYTES = STAGE_RECORDS * RECORD_PITCH;

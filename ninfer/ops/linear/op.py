@@ -10,8 +10,8 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import DEQUANTISED, gemm_workspace
 from ninfer.ops.batch import Batch
 from ninfer.ops.deferred_norm import MatmulInput, input_arguments, plain, square_parts
-from ninfer.ops.linear import cpu as native_linear
-from ninfer.ops.linear.lowbit import op as narrow
+from ninfer.ops.linear import cpu as cpu_linear
+from ninfer.ops.linear.lowbit import op as lowbit
 from ninfer.ops.linear.tiling import LINE_BYTES, Tiling, choose_tiling
 from ninfer.ops.linear.wide_tiling import WideTiling, choose_prefill_tiling, choose_wide_round_tiling
 from ninfer.ops.projection import Projection
@@ -25,12 +25,12 @@ _AHEAD_BYTES = 32 << 10  # for each multiprocessor; more would hold up the kerne
 def linear(batch: Batch, x: MatmulInput, matrix: Matrix, name: str = "projection") -> Projection:
     """x [tokens, columns] times the matrix's transpose, into the scratch buffer `name`."""
     device = batch.device
-    if _narrow_rows(batch, matrix):
-        return narrow.multiply(device, plain(x), matrix, name)
+    if _lowbit_rows(batch, matrix):
+        return lowbit.multiply(device, plain(x), matrix, name)
     if not device.card:
         out = device.scratch(name, (batch.tokens, 1, matrix.rows), np.float32)
         if device.native:
-            native_linear.multiply(batch, plain(x), matrix, out)
+            cpu_linear.multiply(batch, plain(x), matrix, out)
         else:
             device.compute(_linear, x, matrix, out, batch.prefill)
     elif batch.bulk:
@@ -53,7 +53,7 @@ def gated_linear(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tensor:
         return out
     both = linear(batch, x, matrix)
     if device.native:
-        native_linear.gate(device, both.tensor, out)
+        cpu_linear.gate(device, both.tensor, out)
         return out
     if not device.card:
         device.compute(_gate, both, out)
@@ -71,8 +71,8 @@ def gated_linear(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tensor:
 
 def gated_mlp(batch: Batch, x: MatmulInput, gate_up: Matrix, down: Matrix) -> Projection:
     """`linear` of `gated_linear`. Where `down` is narrow, one kernel gates and rounds."""
-    if batch.device.card and _narrow_rows(batch, down) == down.rows:
-        return narrow.multiply_gated(batch.device, linear(batch, x, gate_up), gate_up.layout.paired, down, "projection")
+    if batch.device.card and _lowbit_rows(batch, down) == down.rows:
+        return lowbit.multiply_gated(batch.device, linear(batch, x, gate_up), gate_up.layout.paired, down, "projection")
     return linear(batch, gated_linear(batch, x, gate_up), down)
 
 
@@ -98,14 +98,14 @@ def embed(batch: Batch, matrix: Matrix, shift: int = 0, filler: int | None = Non
     elif device.native:
         indices = device.scratch("embedded tokens", (batch.tokens,), np.int32)
         device.compute(_list_tokens, batch, matrix, shift, filler, indices)
-        native_linear.gather(device, matrix, indices, out)
+        cpu_linear.gather(device, matrix, indices, out)
     else:
         device.compute(_embed, batch, matrix, shift, filler, out)
     return Projection(out)
 
 
-def _narrow_rows(batch: Batch, matrix: Matrix) -> int:
-    return matrix.narrow.count if matrix.narrow and matrix.narrow.in_use and batch.bulk else 0
+def _lowbit_rows(batch: Batch, matrix: Matrix) -> int:
+    return matrix.lowbit.count if matrix.lowbit and matrix.lowbit.in_use and batch.bulk else 0
 
 
 def _tiling(batch: Batch, x: MatmulInput, matrix: Matrix) -> Tiling | WideTiling:
@@ -150,12 +150,12 @@ def _lines_ahead(batch: Batch, matrix: Matrix) -> tuple[Tensor | None, int]:
 def _specialise(layout: Layout, tiling: Tiling | WideTiling, gated_width: int) -> Program:
     shares, first_block = [], 0
     for segment, blocks, first_tile, tiles in tiling.shares:
-        shares.append(f"Share<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
+        shares.append(f"BlockRange<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
         first_block += blocks
     return program(
         HERE / ("wide_linear.cu" if isinstance(tiling, WideTiling) else "linear.cu"),
         **layout.constants(),
-        Shares=CppType(f"List<{', '.join(shares)}>"),
+        BlockRanges=CppType(f"List<{', '.join(shares)}>"),
         Output=CppType("bf16" if layout.paired else "float"),
         ROWS=layout.rows,
         GATED_WIDTH=gated_width if layout.paired else 0,

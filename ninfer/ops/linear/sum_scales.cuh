@@ -3,7 +3,7 @@
 // What a block of the decode matmul multiplies its sums by. They are fetched with its first stage and used at its end,
 // so that it never waits for them. Constants: as for matmul.cuh.
 struct SumScales {
-  static constexpr int PIECES = SQUARE_PARTS / 4;  // of 16 bytes; none unless the input is Unscaled (deferred_norm.py)
+  static constexpr int PIECES = SQUARE_PARTS / 4;  // of 16 bytes; none unless the input is DeferredNorm (deferred_norm.py)
 
   alignas(16) float of_row[MOST_TILES * TILE_ROWS];  // if the format has row scales
   float of_token[TOKENS];

@@ -26,8 +26,8 @@ BLOCK_OVERHEAD_BYTES = 1408
 MAX_STAGE_RECORDS, MAX_MERGED_BYTES = 4, 32 << 10
 
 
-class Share(NamedTuple):
-    """Equal blocks that follow each other in one segment. Twin of Share in weights.cuh."""
+class BlockRange(NamedTuple):
+    """Equal blocks that follow each other in one segment. Twin of BlockRange in weights.cuh."""
 
     segment: int
     blocks: int
@@ -40,9 +40,9 @@ class Tiling:
     """Of these, only `splits` changes the order of a token's additions."""
 
     tokens: int  # that one block serves: 4, 8, 16, 32 or 64
-    square_parts: int  # of an Unscaled input, or 0
+    square_parts: int  # of an DeferredNorm input, or 0
     splits: int  # blocks along the input axis
-    shares: tuple[Share, ...]  # of one split
+    shares: tuple[BlockRange, ...]  # of one split
     row_warps: int  # there are twice as many warps, one for each slice of a record
     stages: int
     early_stages: int  # whose weights are fetched before the kernel waits for the one before it
@@ -84,9 +84,9 @@ def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) ->
         """A segment in a much wider format gets fewer tiles a block, or all others would wait for it."""
         return min(segment.tiles, max(sizes[0], tiles // max(1, round(segment.format.record_bytes / usual_bytes))))
 
-    def shares(tiles: int) -> list[Share]:
+    def shares(tiles: int) -> list[BlockRange]:
         each = [(segment.tiles, of_segment(segment, tiles)) for segment in layout.segments]
-        return [Share(index, -(-total // size), 0, size) for index, (total, size) in enumerate(each)]
+        return [BlockRange(index, -(-total // size), 0, size) for index, (total, size) in enumerate(each)]
 
     def cost(tiles: int) -> float:
         return _cost(card, splits * sum(share.blocks for share in shares(tiles)), tiles)
@@ -113,13 +113,13 @@ def choose_expert_tiling(card: Card, layout: Layout, tokens: int, square_parts: 
     size = max((each for each in sizes(routed) if groups * tiles // each >= enough), default=sizes(routed)[0])
     # The shared expert's blocks read about as many bytes as the others.
     alike = [min(sizes(each), key=lambda other: abs(other * each - size * routed)) for each in shared]
-    shares = tuple(Share(index, tiles // each, 0, each) for index, each in enumerate([size, *alike]))
+    shares = tuple(BlockRange(index, tiles // each, 0, each) for index, each in enumerate([size, *alike]))
     blocks = sum(share.blocks * (1 if share.segment else groups) for share in shares)
     # Down's blocks must fit beside those of gate and up, which learn their expert only after the wait.
     return _with_ring(card, layout, tokens, square_parts, 1, shares, blocks, spread=layout.paired)
 
 
-def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
+def _evened(card: Card, tiles: int, share: BlockRange) -> list[BlockRange]:
     """A paired matrix's blocks come in steps of two tiles, so equal ones can leave much of the card idle.
 
     Where some could be a step smaller, they are. The larger start first, and so land on different multiprocessors.
@@ -128,7 +128,7 @@ def _evened(card: Card, tiles: int, share: Share) -> list[Share]:
     large = (tiles - places * smaller) // 2
     if not (smaller and share.blocks < places and 0 < large <= card.multiprocessors):
         return [share]
-    return [Share(0, large, 0, share.tiles), Share(0, places - large, large * share.tiles, smaller)]
+    return [BlockRange(0, large, 0, share.tiles), BlockRange(0, places - large, large * share.tiles, smaller)]
 
 
 def choose_splits(card: Card, layout: Layout) -> int:
@@ -156,7 +156,7 @@ def _with_ring(
     tokens: int,
     square_parts: int,
     splits: int,
-    shares: tuple[Share, ...],
+    shares: tuple[BlockRange, ...],
     blocks: int,
     spread: bool,
 ) -> Tiling:

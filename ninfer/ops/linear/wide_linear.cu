@@ -8,19 +8,19 @@ KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, cons
   __shared__ float token_scales[TOKENS];
   release_next();
   const int first_token = blockIdx.x * TOKENS, my_tokens = min(TOKENS, tokens - first_token);
-  Shares::each([&](auto share) {
-    using Share = decltype(share);
-    const int index = static_cast<int>(blockIdx.y) - Share::FIRST_BLOCK;
-    if (index < 0 || index >= Share::BLOCKS) return;
+  BlockRanges::each([&](auto range) {
+    using BlockRange = decltype(range);
+    const int index = static_cast<int>(blockIdx.y) - BlockRange::FIRST_BLOCK;
+    if (index < 0 || index >= BlockRange::BLOCKS) return;
     // A segment's last block overlaps the one before rather than run past the end. Both write the same values.
-    const int first_tile = min(Share::FIRST_TILE + index * Share::BLOCK_TILES, Share::Weights::TILES - Share::BLOCK_TILES);
-    Block<Share> block(matrix, x, [&](int token) { return first_token + token; }, my_tokens, first_tile, blockIdx.z);
+    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES, BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
+    Block<BlockRange> block(matrix, x, [&](int token) { return first_token + token; }, my_tokens, first_tile, blockIdx.z);
     block.multiply([&] {
       if (threadIdx.x >= my_tokens) return;
       const float* mine = squares + (first_token + threadIdx.x) * SQUARE_PARTS;
       token_scales[threadIdx.x] = inverse_rms(reinterpret_cast<const Packed<float, 4>*>(mine), epsilon);
     });
     auto output_row = [&](int token) { return (first_token + token) * SPLITS + blockIdx.z; };
-    block.write(out, output_row, Share::Weights::FIRST_TILE + first_tile, matrix, first_tile, token_scales);
+    block.write(out, output_row, BlockRange::Weights::FIRST_TILE + first_tile, matrix, first_tile, token_scales);
   });
 }

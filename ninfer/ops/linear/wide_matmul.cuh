@@ -19,13 +19,13 @@ static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 &
 // Where 16 bytes of a token lie in a slice: the 128-byte swizzle, ptx.cuh's Swizzled.
 DEV int place_of_chunk(int token, int chunk) { return 128 * token + 16 * (chunk ^ token % 8); }
 
-template <typename Share>
+template <typename BlockRange>
 struct Block {
-  using Weights = typename Share::Weights;
+  using Weights = typename BlockRange::Weights;
   using Format = typename Weights::Format;
   using Decoded = Slice<Format::GROUPS>;
   static constexpr bool SCALES_SUMS = Format::GROUPS > 0 && !PRESCALED;
-  static constexpr int TILES = Share::BLOCK_TILES, WEIGHT_BYTES = TILES * Format::RECORD_BYTES;
+  static constexpr int TILES = BlockRange::BLOCK_TILES, WEIGHT_BYTES = TILES * Format::RECORD_BYTES;
   static constexpr int GROUPS = SCALES_SUMS ? Format::GROUPS : 1, GROUP_STEPS = 4 / GROUPS;
   static constexpr int PASS_TOKENS = THREADS / 16;
   static_assert(2 * SLICE_BYTES + WEIGHT_BYTES <= STAGE_BYTES);

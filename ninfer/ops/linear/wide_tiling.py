@@ -9,7 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from ninfer.devices.card import Card
-from ninfer.ops.linear.tiling import Share, choose_splits
+from ninfer.ops.linear.tiling import BlockRange, choose_splits
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
 from ninfer.weights.matrix import Layout, Segment
 
@@ -32,10 +32,10 @@ class WideTiling:
     """Of these, only `splits` and `prescaled` change a token's sums."""
 
     tokens: int  # that one block serves
-    square_parts: int  # of an Unscaled input, or 0
+    square_parts: int  # of an DeferredNorm input, or 0
     splits: int  # split-K
     prescaled: bool  # group scales go into the bfloat16 weights, and not into the float32 sums
-    shares: tuple[Share, ...]  # of one split and one block of tokens
+    shares: tuple[BlockRange, ...]  # of one split and one block of tokens
     warps: int
     warp_tiles: int
     stages: int
@@ -137,7 +137,7 @@ def _with_ring(
         return min(segment.tiles, max(step, most // step * step))
 
     sizes = [block_tiles(segment) for segment in layout.segments]
-    shares = [Share(index, -(-layout.segments[index].tiles // size), 0, size) for index, size in enumerate(sizes)]
+    shares = [BlockRange(index, -(-layout.segments[index].tiles // size), 0, size) for index, size in enumerate(sizes)]
     weight_bytes = max(size * segment.format.record_bytes for size, segment in zip(sizes, layout.segments, strict=True))
     stage_bytes = token_bytes + weight_bytes + -weight_bytes % 1024
     stages = min(_MAX_STAGES, room // stage_bytes)

@@ -35,10 +35,10 @@ struct Pairs {
 };
 
 // Rows `tile` x 16 on of an expert whose tiles start at `first_tile`. The other arguments are as in matmul.cuh.
-template <typename Share, int EARLY, typename InputRow, typename OutputRow, typename Weight>
+template <typename BlockRange, int EARLY, typename InputRow, typename OutputRow, typename Weight>
 DEV void multiply_expert(const u8* matrix, int first_tile, int tile, const bf16* x, const float* squares, float epsilon,
                          int tokens, InputRow input_row, void* out, OutputRow output_row, Weight weight_of) {
-  Block<Share> block(matrix, x, input_row, tokens, first_tile + tile, 0);
+  Block<BlockRange> block(matrix, x, input_row, tokens, first_tile + tile, 0);
   SumScales& scales = SumScales::of_block();
   float token_scale = 0.f;
   block.template multiply<EARLY>([&] {

@@ -14,7 +14,7 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError
 from ninfer.ops.batch import Batch
 from ninfer.ops.deferred_norm import MatmulInput, input_arguments, plain, square_parts
-from ninfer.ops.linear import cpu as native_linear
+from ninfer.ops.linear import cpu as cpu_linear
 from ninfer.ops.linear.op import gated_mlp, product, silu
 from ninfer.ops.linear.tiling import Tiling, choose_expert_tiling
 from ninfer.ops.linear.wide_tiling import WideTiling, choose_wide_expert_tiling, expert_block
@@ -96,10 +96,10 @@ class _Layer:
         if device.native:
             both = device.scratch("expert gates and values", (self.pairs, 2 * width), np.float32)
             hidden = device.scratch("expert hidden", (self.pairs, width), np.float32)
-            native_linear.multiply_experts(device, plain(self.x), self.choices, self.gate_up, self.experts, both)
-            native_linear.gate(device, both, hidden)
+            cpu_linear.multiply_experts(device, plain(self.x), self.choices, self.gate_up, self.experts, both)
+            cpu_linear.gate(device, both, hidden)
             rows = unweighted.view((self.pairs, features))
-            native_linear.multiply_experts(device, hidden, self.choices, self.down, self.experts, rows)
+            cpu_linear.multiply_experts(device, hidden, self.choices, self.down, self.experts, rows)
         else:
             device.compute(_define, self.batch, self.x, self.choices, self.gate_up, self.down, self.experts, unweighted)
         device.compute(_weigh, unweighted, self.weights, self.out)
@@ -166,7 +166,7 @@ class _Layer:
 @functools.cache
 def _specialise(source: str, layout: Layout, tiling: Tiling | WideTiling, **constants: Constant) -> Program:
     routed, *shared = (
-        f"Share<Segment{each.segment}, 0, {layout.rows // TILE_ROWS // each.tiles}, 0, {each.tiles}>"
+        f"BlockRange<Segment{each.segment}, 0, {layout.rows // TILE_ROWS // each.tiles}, 0, {each.tiles}>"
         for each in tiling.shares
     )
     return program(
@@ -176,7 +176,7 @@ def _specialise(source: str, layout: Layout, tiling: Tiling | WideTiling, **cons
         ROWS=layout.rows,
         GATED_WIDTH=layout.rows // 2 if layout.paired else 0,
         Routed=CppType(routed),
-        Shared=CppType(shared[0] if shared else "Share<Segment0, 0, 0, 0, 1>"),
+        Shared=CppType(shared[0] if shared else "BlockRange<Segment0, 0, 0, 0, 1>"),
         **constants,
     )
 

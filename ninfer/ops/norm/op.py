@@ -8,7 +8,7 @@ import numpy as np
 from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import Batch
-from ninfer.ops.deferred_norm import PART_FEATURES, MatmulInput, Unscaled
+from ninfer.ops.deferred_norm import PART_FEATURES, DeferredNorm, MatmulInput
 from ninfer.ops.projection import Projection
 
 _SOURCE = Path(__file__).with_name("residual.cu")
@@ -94,7 +94,7 @@ class Residual:
         kernel = program(_SOURCE.with_stem("residual_deferred"), Update=update.cpp_type, FEATURES=features)
         arguments = stream, int(started), update.tensor, norm.gain, out, squares, *_pointer_and_pitch(copy)
         batch.device.launch(kernel, "add_and_gain", (parts // 2, batch.tokens), 64, *arguments)
-        return Unscaled(out, squares, norm.epsilon)
+        return DeferredNorm(out, squares, norm.epsilon)
 
     def _take_work(self, features: int) -> tuple[Tensor, bool, Projection, Columns | None]:
         """For a norm: the stream, whether it holds anything yet, what is to be added, and where to copy it."""

@@ -12,24 +12,24 @@ from ninfer.chat.message_reader import MessageReader, Object, Piece, entries, ty
 from ninfer.chat.settings import EFFORTS
 from ninfer.errors import PromptError
 from ninfer.server.anthropic.messages_output import MessagesWriter
-from ninfer.server.backend import Backend, Order
+from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import Fields
 from ninfer.server.history import introduce, log_left_out, refuse_foreign_formats, unavailable
-from ninfer.server.overrides import Wishes
+from ninfer.server.overrides import RequestOverrides
 
 # Claude Code's first system block. It differs between conversations, and means nothing to a model.
 _BILLING_LINE = "x-anthropic-billing-header:"
 _MOST_CACHE_MARKS = 4
 
 
-def read(body: Fields, backend: Backend) -> Order:
+def read(body: Fields, backend: Backend) -> ParsedRequest:
     """The model may go by any name, since Claude Code asks for Anthropic's own unless told otherwise."""
     writer = MessagesWriter(body.get("stream", bool, default=False), body.get("model", str, default=backend.model_id))
-    return Order(*read_prompt(body), writer)
+    return ParsedRequest(*read_prompt(body), writer)
 
 
-def read_prompt(body: Fields) -> tuple[Conversation, Wishes]:
+def read_prompt(body: Fields) -> tuple[Conversation, RequestOverrides]:
     refuse_foreign_formats(body, "output_config.format")
     if "previous_message_id" in body.object("thread"):
         raise body.error("thread", "continues a conversation that is not stored here; send all of its messages")
@@ -39,27 +39,27 @@ def read_prompt(body: Fields) -> tuple[Conversation, Wishes]:
     messages = merge_neighbours(read_messages(_still_shown(given), reader), ("system", "user", "assistant"))
     messages = [*_system(body, reader), *messages]
 
-    wishes = Wishes()
-    wishes.take_common(body)
-    wishes.take_limit(body, "max_tokens")
-    wishes.take_stops(body, "stop_sequences", "stop")
-    _take_tool_choice(wishes, body.object("tool_choice"))
+    overrides = RequestOverrides()
+    overrides.take_common(body)
+    overrides.take_limit(body, "max_tokens")
+    overrides.take_stops(body, "stop_sequences", "stop")
+    _take_tool_choice(overrides, body.object("tool_choice"))
     config = body.object("output_config")
     if (effort := config.get("effort", str)) == "none":
-        wishes.set("reasoning_effort", effort, "output_config.effort")
+        overrides.set("reasoning_effort", effort, "output_config.effort")
     elif effort in EFFORTS:
-        wishes.default_effort = effort
+        overrides.default_effort = effort
     form = config.object("format") if "format" in config else body.object("output_format")
     if form.json:
         form.choice("type", ("json_schema",))
-        wishes.set("json_schema", form.require("schema", dict), form.path_of("schema"))
-        wishes.take("strict_schema", form, "strict", bool)
+        overrides.set("json_schema", form.require("schema", dict), form.path_of("schema"))
+        overrides.take("strict_schema", form, "strict", bool)
     if len(messages) > 1 and (last := messages[-1]).role == "assistant" and not last.tool_calls:
         if last.content:
-            wishes.set("continue_final_message", True, "a final assistant message")
+            overrides.set("continue_final_message", True, "a final assistant message")
         else:  # there is nothing to continue, so the turn starts afresh
             messages.pop()
-    return Conversation(tuple(messages), reader.callable_tools(), _cache_marks(body)), wishes
+    return Conversation(tuple(messages), reader.callable_tools(), _cache_marks(body)), overrides
 
 
 class _BlockReader(MessageReader):
@@ -156,10 +156,10 @@ def _system(body: Fields, reader: MessageReader) -> list[Message]:
     return [Message.of("system", parts)] if any(parts) else []
 
 
-def _take_tool_choice(wishes: Wishes, choice: Fields) -> None:
+def _take_tool_choice(overrides: RequestOverrides, choice: Fields) -> None:
     kind = choice.choice("type", ("auto", "none", "any", "tool"), "auto")
-    wishes.set("tool_choice", "required" if kind in ("any", "tool") else kind, "tool_choice")
+    overrides.set("tool_choice", "required" if kind in ("any", "tool") else kind, "tool_choice")
     if kind == "tool":
-        wishes.set("allowed_tools", [choice.require("name", str)], "tool_choice.name")
+        overrides.set("allowed_tools", [choice.require("name", str)], "tool_choice.name")
     if choice.get("disable_parallel_tool_use", bool):
-        wishes.set("parallel_tool_calls", False, "tool_choice.disable_parallel_tool_use")
+        overrides.set("parallel_tool_calls", False, "tool_choice.disable_parallel_tool_use")

@@ -7,7 +7,7 @@ from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import ANTHROPIC, ApiError, new_id
 from ninfer.server.fields import Json
-from ninfer.server.writer import Part, Writer
+from ninfer.server.writer import OutputPart, Writer
 
 _STOP_REASONS = {
     "tool_calls": "tool_use",
@@ -47,14 +47,14 @@ class MessagesWriter(Writer):
     def _event(self, kind: str, **fields: Any) -> None:
         self._send({"type": kind, **fields}, kind)
 
-    def _opened(self, part: Part) -> None:
+    def _opened(self, part: OutputPart) -> None:
         self._event("content_block_start", index=part.index, content_block=_block(part))
 
-    def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
+    def _extended(self, part: OutputPart, text: str, logprobs: list[TokenLogprob]) -> None:
         kind, field = _DELTAS[part.kind]
         self._event("content_block_delta", index=part.index, delta={"type": kind, field: text})
 
-    def _closed(self, part: Part) -> None:
+    def _closed(self, part: OutputPart) -> None:
         if part.kind == "reasoning":
             signature = {"type": "signature_delta", "signature": part.key}
             self._event("content_block_delta", index=part.index, delta=signature)
@@ -84,7 +84,7 @@ class MessagesWriter(Writer):
         }
 
 
-def _block(part: Part) -> Json:
+def _block(part: OutputPart) -> Json:
     """The part as it stands, which is empty when it opens. Clients want a signature, and none is ever checked."""
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": part.key if part.pieces else ""}

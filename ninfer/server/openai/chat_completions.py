@@ -4,25 +4,27 @@ from typing import Any
 
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.from_json import read_conversation
-from ninfer.server.backend import Backend, Order
+from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
 from ninfer.server.fields import Fields, Json
 from ninfer.server.openai.chunks import ChunkWriter, Envelope
 from ninfer.server.openai.fields import take_completion_fields, take_tool_choice
-from ninfer.server.overrides import Wishes
-from ninfer.server.writer import Part, logprobs_json
+from ninfer.server.overrides import RequestOverrides
+from ninfer.server.writer import OutputPart, logprobs_json
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moderation": ()}
 
 
-def read(body: Fields, backend: Backend) -> Order:
+def read(body: Fields, backend: Backend) -> ParsedRequest:
     body.objects("messages")  # refuses too many
     conversation = read_conversation(body.require("messages", list), read_tools(body))
 
-    wishes = read_wishes(body)
+    overrides = read_overrides(body)
     objects = "chat.completion", "chat.completion.chunk"
-    envelope = Envelope(body, wishes, new_id("chatcmpl-"), backend.model_id, objects)
-    return Order(conversation, wishes, (_FunctionCallWriter if _offers_functions(body) else _ChatWriter)(envelope))
+    envelope = Envelope(body, overrides, new_id("chatcmpl-"), backend.model_id, objects)
+    return ParsedRequest(
+        conversation, overrides, (_FunctionCallWriter if _offers_functions(body) else _ChatWriter)(envelope)
+    )
 
 
 def read_tools(body: Fields) -> list[Json]:
@@ -31,22 +33,22 @@ def read_tools(body: Fields) -> list[Json]:
     return [tool.json for tool in body.objects("tools")]
 
 
-def read_wishes(body: Fields) -> Wishes:
+def read_overrides(body: Fields) -> RequestOverrides:
     """Reads every field that says how to answer."""
     body.refuse_unsupported(_UNSUPPORTED)
-    wishes = Wishes()
-    take_completion_fields(wishes, body)
-    take_tool_choice(wishes, body, _tool_name)
+    overrides = RequestOverrides()
+    take_completion_fields(overrides, body)
+    take_tool_choice(overrides, body, _tool_name)
     if _offers_functions(body):
-        _take_function_call(wishes, body)
-    wishes.take("continue_final_message", body, "continue_final_message", bool)
+        _take_function_call(overrides, body)
+    overrides.take("continue_final_message", body, "continue_final_message", bool)
     if body.get("add_generation_prompt", bool) is False and "continue_final_message" not in body:
         ends_in_reply = any(last.json.get("role") == "assistant" for last in body.objects("messages")[-1:])
-        wishes.set("continue_final_message", ends_in_reply, "add_generation_prompt")
+        overrides.set("continue_final_message", ends_in_reply, "add_generation_prompt")
     alternatives = body.get("top_logprobs", int, default=0)
     if body.get("logprobs", bool, default=bool(alternatives)):
-        wishes.set("logprobs", alternatives, "top_logprobs")
-    return wishes
+        overrides.set("logprobs", alternatives, "top_logprobs")
+    return overrides
 
 
 def _tool_name(reference: Fields) -> str:
@@ -58,13 +60,13 @@ def _offers_functions(body: Fields) -> bool:
     return bool(body.objects("functions")) and not body.objects("tools")
 
 
-def _take_function_call(wishes: Wishes, body: Fields) -> None:
-    wishes.set("parallel_tool_calls", False, "functions")  # a reply has a place for one call
+def _take_function_call(overrides: RequestOverrides, body: Fields) -> None:
+    overrides.set("parallel_tool_calls", False, "functions")  # a reply has a place for one call
     if isinstance(body.get("function_call", str, dict), dict):
-        wishes.set("tool_choice", "required", "function_call")
-        wishes.set("allowed_tools", [body.object("function_call").require("name", str)], "function_call")
+        overrides.set("tool_choice", "required", "function_call")
+        overrides.set("allowed_tools", [body.object("function_call").require("name", str)], "function_call")
     else:
-        wishes.set("tool_choice", body.choice("function_call", ("auto", "none"), "auto"), "function_call")
+        overrides.set("tool_choice", body.choice("function_call", ("auto", "none"), "auto"), "function_call")
 
 
 class _ChatWriter(ChunkWriter):
@@ -77,12 +79,12 @@ class _ChatWriter(ChunkWriter):
         super().begin(prompt_tokens)
         self._chunk({"delta": {"role": "assistant", "content": ""}})
 
-    def _opened(self, part: Part) -> None:
+    def _opened(self, part: OutputPart) -> None:
         if part.kind == "call":
             self._chunk({"delta": self._call_delta(self._calls, _call(part))})
             self._calls += 1
 
-    def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
+    def _extended(self, part: OutputPart, text: str, logprobs: list[TokenLogprob]) -> None:
         if part.kind == "call":
             piece = {"custom": {"input": text}} if part.custom else {"function": {"arguments": text}}
             self._chunk({"delta": self._call_delta(self._calls - 1, piece)})
@@ -124,6 +126,6 @@ class _FunctionCallWriter(_ChatWriter):
         return "function_call" if reply.finish_reason == "tool_calls" else super()._finish_reason(reply)
 
 
-def _call(part: Part) -> Json:
+def _call(part: OutputPart) -> Json:
     kind, payload = ("custom", "input") if part.custom else ("function", "arguments")
     return {"id": f"call_{part.key}", "type": kind, kind: {"name": part.name, payload: part.text}}

@@ -7,8 +7,8 @@ from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import OPENAI, ApiError
 from ninfer.server.fields import Fields, Json
-from ninfer.server.overrides import Wishes
-from ninfer.server.writer import Part, Writer, added_up
+from ninfer.server.overrides import RequestOverrides
+from ninfer.server.writer import OutputPart, Writer, added_up
 
 _FINISH_REASONS = {"tool_calls": "tool_calls", "length": "length", "context": "length"}
 
@@ -17,16 +17,22 @@ class Envelope:
     """What the writers of one request's choices share. `objects` are the `object` of the whole reply and of a chunk."""
 
     def __init__(
-        self, body: Fields, wishes: Wishes, reply_id: str, model: str, objects: tuple[str, str], prompts: int = 1
+        self,
+        body: Fields,
+        overrides: RequestOverrides,
+        reply_id: str,
+        model: str,
+        objects: tuple[str, str],
+        prompts: int = 1,
     ) -> None:
         self.streaming = body.get("stream", bool, default=False)
         self.object = objects[0]
         self.head = {"id": reply_id, "object": objects[1], "created": int(time.time()), "model": model}
-        self.with_logprobs = "logprobs" in wishes.values
+        self.with_logprobs = "logprobs" in overrides.values
         self.with_usage = body.object("stream_options").get("include_usage", bool, default=False)
         self.with_progress = body.get("return_progress", bool, default=False)
         self.with_timings = body.get("timings_per_token", bool, default=False)
-        self.samples, self.choices = wishes.samples, prompts * wishes.samples
+        self.samples, self.choices = overrides.samples, prompts * overrides.samples
         self.frames: list[str] = []
         self.finished: dict[int, tuple[Json, Reply]] = {}  # by index
 
@@ -78,7 +84,7 @@ class ChunkWriter(Writer):
         choices = [{"index": self._index, "logprobs": shown, "finish_reason": None, **choice}]
         self._send({**self._envelope.head, "choices": choices, **self._extras, **more})
 
-    def _closed(self, part: Part) -> None:
+    def _closed(self, part: OutputPart) -> None:
         """Chunks do not mark where a part ends."""
 
     def _finish_reason(self, reply: Reply) -> str:

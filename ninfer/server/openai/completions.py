@@ -8,13 +8,13 @@ import attrs
 from ninfer.chat.events import LEAST_LOGPROB, Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.chat.tokenizer import Tokenizer
-from ninfer.server.backend import Backend, Order
+from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
 from ninfer.server.fields import Fields, Json
 from ninfer.server.openai.chunks import ChunkWriter, Envelope
 from ninfer.server.openai.fields import take_completion_fields
-from ninfer.server.overrides import Wishes
-from ninfer.server.writer import Part
+from ninfer.server.overrides import RequestOverrides
+from ninfer.server.writer import OutputPart
 from ninfer.token_ids import TokenIds
 
 MAX_CHOICES = 2048  # prompts times n
@@ -22,22 +22,22 @@ MAX_CHOICES = 2048  # prompts times n
 RawPrompt = str | Sequence[int]
 
 
-def read(body: Fields, backend: Backend) -> Order:
+def read(body: Fields, backend: Backend) -> ParsedRequest:
     body.refuse_unsupported({"suffix": ("",)})
     if "prompt_logprobs" in body:
         raise body.error("prompt_logprobs", "is not supported; send echo and logprobs", "unsupported_parameter")
-    wishes = Wishes()
-    take_completion_fields(wishes, body)
+    overrides = RequestOverrides()
+    take_completion_fields(overrides, body)
     if (logprobs := body.get("logprobs", int, bool)) is not False:  # some clients send the chat route's switch
-        wishes.set("logprobs", 0 if logprobs is True else logprobs, "logprobs")
-    wishes.echo = body.get("echo", bool, default=False)
+        overrides.set("logprobs", 0 if logprobs is True else logprobs, "logprobs")
+    overrides.echo = body.get("echo", bool, default=False)
     prompts = _prompts(body)
-    if (choices := len(prompts) * wishes.samples) > MAX_CHOICES:
+    if (choices := len(prompts) * overrides.samples) > MAX_CHOICES:
         raise body.error("prompt", f"and n ask for {choices:,} choices, and the most is {MAX_CHOICES:,}; send fewer")
     objects = "text_completion", "text_completion"
-    envelope = Envelope(body, wishes, new_id("cmpl-"), backend.model_id, objects, len(prompts))
-    echo = _Echo(prompts, backend.service.prompter.tokenizer) if wishes.echo else None
-    return Order(prompts[0], wishes, _CompletionWriter(envelope, echo), prompts[1:])
+    envelope = Envelope(body, overrides, new_id("cmpl-"), backend.model_id, objects, len(prompts))
+    echo = _Echo(prompts, backend.service.input_processor.tokenizer) if overrides.echo else None
+    return ParsedRequest(prompts[0], overrides, _CompletionWriter(envelope, echo), prompts[1:])
 
 
 def _prompts(body: Fields) -> Sequence[RawPrompt]:
@@ -100,10 +100,10 @@ class _CompletionWriter(ChunkWriter):
         """After an echo a stop token is listed too, since lm-eval drops the last entry as the generated one."""
         return self._echo is not None or super()._is_listed(entry)
 
-    def _opened(self, part: Part) -> None:
+    def _opened(self, part: OutputPart) -> None:
         """All output is one run of text."""
 
-    def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
+    def _extended(self, part: OutputPart, text: str, logprobs: list[TokenLogprob]) -> None:
         self._chunk({"text": text}, logprobs)
 
     def _no_delta(self) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ninfer.chat.settings import MAX_LOGIT_BIAS
 from ninfer.server.fields import FOREIGN_CONSTRAINTS, Fields, parse_json
-from ninfer.server.overrides import Wishes
+from ninfer.server.overrides import RequestOverrides
 
 MAX_SAMPLES = 128  # OpenAI's limit for `n`
 
@@ -14,40 +14,40 @@ _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")  # the first that
 FOREIGN_CONSTRAINTS |= {f"guided_{kind}": kind for kind in _STRUCTURED_OUTPUTS}
 
 
-def take_format(wishes: Wishes, form: Fields) -> None:
+def take_format(overrides: RequestOverrides, form: Fields) -> None:
     """Chat Completions' `response_format`, which nests the schema, or Responses' `text.format`, which does not."""
     kind = form.choice("type", ("text", "json_object", "json_schema")) if form.json else "text"
     holder = form.object("json_schema") if "json_schema" in form else form
     if kind == "json_schema" or (kind == "json_object" and "schema" in holder):  # the second is llama.cpp's spelling
-        wishes.set("json_schema", holder.require("schema", dict), holder.path_of("schema"))
-        wishes.take("strict_schema", holder if "strict" in holder else form, "strict", bool)
+        overrides.set("json_schema", holder.require("schema", dict), holder.path_of("schema"))
+        overrides.take("strict_schema", holder if "strict" in holder else form, "strict", bool)
     elif kind == "json_object":
-        wishes.set("json_object", True, form.path)
+        overrides.set("json_object", True, form.path)
 
 
-def take_completion_fields(wishes: Wishes, body: Fields) -> None:
+def take_completion_fields(overrides: RequestOverrides, body: Fields) -> None:
     """What Chat Completions and raw Completions have in common."""
-    wishes.samples = body.get("n", int, default=1)
-    if not 1 <= wishes.samples <= MAX_SAMPLES:
+    overrides.samples = body.get("n", int, default=1)
+    if not 1 <= overrides.samples <= MAX_SAMPLES:
         raise body.error("n", f"must be from 1 to {MAX_SAMPLES}")
-    body.refuse_unsupported({"best_of": (1, wishes.samples), "min_tokens": (0,)})
+    body.refuse_unsupported({"best_of": (1, overrides.samples), "min_tokens": (0,)})
     body.refuse_unsupported({"allowed_token_ids": ([],), "bad_words": ([],)})
-    wishes.take_common(body)
+    overrides.take_common(body)
     limits = [name for name in _LIMITS if name in body]
-    wishes.take_limit(body, limits[0] if limits else "max_tokens")
-    wishes.take_stops(body, "stop")
-    wishes.take("stop_token_id", body, "stop_token_ids", list)
-    take_format(wishes, body.object("response_format"))
-    take_constraints(wishes, body)
-    wishes.set("logit_bias", _logit_bias(body), "logit_bias")
+    overrides.take_limit(body, limits[0] if limits else "max_tokens")
+    overrides.take_stops(body, "stop")
+    overrides.take("stop_token_id", body, "stop_token_ids", list)
+    take_format(overrides, body.object("response_format"))
+    take_constraints(overrides, body)
+    overrides.set("logit_bias", _logit_bias(body), "logit_bias")
 
 
-def take_constraints(wishes: Wishes, body: Fields) -> None:
+def take_constraints(overrides: RequestOverrides, body: Fields) -> None:
     """Reads `structured_outputs` and FOREIGN_CONSTRAINTS. Other keys of the former only tune vLLM's backends."""
     outputs = body.object("structured_outputs")
     outputs.refuse_unsupported({"structural_tag": ()})
     if outputs.get("json_object", bool):
-        wishes.set("json_object", True, outputs.path_of("json_object"))
+        overrides.set("json_object", True, outputs.path_of("json_object"))
     given = [(outputs, kind, kind) for kind in _STRUCTURED_OUTPUTS if kind in outputs]
     if not given and "json_object" not in outputs and any(name in outputs for name in outputs.json):
         raise outputs.error("", f"takes one of {', '.join(_STRUCTURED_OUTPUTS)}")
@@ -56,19 +56,19 @@ def take_constraints(wishes: Wishes, body: Fields) -> None:
     ]
     for holder, name, kind in given:
         setting, value = "json_schema" if kind == "json" else kind, _constraint(holder, name, kind)
-        if wishes.values.get(setting, value) != value:
+        if overrides.values.get(setting, value) != value:
             raise holder.error(name, "conflicts with another format of the request; send one of them")
-        wishes.set(setting, value, holder.path_of(name))
-    if "json_schema" in wishes.values:  # it says all that `json_object` does
-        wishes.values.pop("json_object", None)
+        overrides.set(setting, value, holder.path_of(name))
+    if "json_schema" in overrides.values:  # it says all that `json_object` does
+        overrides.values.pop("json_object", None)
 
 
-def take_tool_choice(wishes: Wishes, body: Fields, name_of: Callable[[Fields], str]) -> None:
+def take_tool_choice(overrides: RequestOverrides, body: Fields, name_of: Callable[[Fields], str]) -> None:
     """`name_of` reads a reference to a tool, which the routes write differently."""
-    wishes.take("parallel_tool_calls", body, "parallel_tool_calls", bool)
+    overrides.take("parallel_tool_calls", body, "parallel_tool_calls", bool)
     if not isinstance(body.get("tool_choice", str, dict), dict):
         mode = body.choice("tool_choice", ("auto", "none", "required", "any"), "auto")
-        wishes.set("tool_choice", "required" if mode == "any" else mode, "tool_choice")  # Mistral's word
+        overrides.set("tool_choice", "required" if mode == "any" else mode, "tool_choice")  # Mistral's word
         return
     choice = body.object("tool_choice")
     if choice.choice("type", ("function", "custom", "allowed_tools")) == "allowed_tools":
@@ -78,12 +78,12 @@ def take_tool_choice(wishes: Wishes, body: Fields, name_of: Callable[[Fields], s
         names = list(map(name_of, own))  # hosted tools are never offered to the model
         if not names and mode == "required":
             raise allowed.error("tools", "is empty, so no call can be required")
-        wishes.set("tool_choice", mode if names else "none", "tool_choice")
-        wishes.set("allowed_tools", names, "tool_choice")
+        overrides.set("tool_choice", mode if names else "none", "tool_choice")
+        overrides.set("allowed_tools", names, "tool_choice")
     else:
-        wishes.set("tool_choice", "required", "tool_choice")
-        wishes.set("allowed_tools", [name_of(choice)], "tool_choice")
-        wishes.set("parallel_tool_calls", False, "tool_choice")
+        overrides.set("tool_choice", "required", "tool_choice")
+        overrides.set("allowed_tools", [name_of(choice)], "tool_choice")
+        overrides.set("parallel_tool_calls", False, "tool_choice")
 
 
 def _constraint(holder: Fields, name: str, kind: str) -> object:

@@ -5,7 +5,7 @@ import attrs
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.message_reader import MessageReader
 from ninfer.chat.settings import EFFORTS
-from ninfer.server.backend import Backend, Order
+from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
 from ninfer.server.fields import Fields, Json
 from ninfer.server.history import refuse_foreign_formats
@@ -14,7 +14,7 @@ from ninfer.server.openai.response_store import ResponseStore, StoredResponse, i
 from ninfer.server.openai.responses_items import kind_of, read_items
 from ninfer.server.openai.responses_output import ResponsesWriter
 from ninfer.server.openai.responses_tools import Toolbox, flat_name
-from ninfer.server.overrides import Wishes
+from ninfer.server.overrides import RequestOverrides
 
 _MAX_METADATA = 16, 64, 512  # pairs, and characters in a key and in a value
 
@@ -42,18 +42,18 @@ class Prompt:
     """What generating and counting both need of a request."""
 
     conversation: Conversation
-    wishes: Wishes
+    overrides: RequestOverrides
     toolbox: Toolbox
     items: list[Fields]  # those of the previous Response, then the request's own
 
 
-def read(body: Fields, backend: Backend, store: ResponseStore) -> Order:
+def read(body: Fields, backend: Backend, store: ResponseStore) -> ParsedRequest:
     prompt = read_prompt(body, backend, store)
     _check_metadata(body)
 
     def keep(response: Json) -> bool:
         items = [_as_stored(item.json, response["id"], index) for index, item in enumerate(prompt.items)]
-        return store.put(StoredResponse(response, items, prompt.wishes.values.get("preserve_thinking")))
+        return store.put(StoredResponse(response, items, prompt.overrides.values.get("preserve_thinking")))
 
     echo = {name: body.json[name] if name in body else default for name, default in _ECHOED.items()}
     replica = backend.options.replica
@@ -66,17 +66,17 @@ def read(body: Fields, backend: Backend, store: ResponseStore) -> Order:
         packs_reasoning=not stores or "reasoning.encrypted_content" in body.strings("include"),
         summarises=(reasoning.json.get("summary") or reasoning.json.get("generate_summary") or "none") != "none",
     )
-    return Order(prompt.conversation, prompt.wishes, writer)
+    return ParsedRequest(prompt.conversation, prompt.overrides, writer)
 
 
 def read_prompt(body: Fields, backend: Backend, store: ResponseStore) -> Prompt:
     body.refuse_unsupported(dict.fromkeys(_UNSUPPORTED, ()))
     refuse_foreign_formats(body, "text.format")
-    wishes, items = Wishes(), []
+    overrides, items = RequestOverrides(), []
     if (previous_id := body.get("previous_response_id", str)) is not None:
         previous = store.get(previous_id, "previous_response_id")
         items = [Fields(item, "previous_response_id") for item in previous.input_items + previous.response["output"]]
-        wishes.set("preserve_thinking", previous.preserve_thinking, "preserve_thinking")
+        overrides.set("preserve_thinking", previous.preserve_thinking, "preserve_thinking")
     text = body.get("input", str, list)
     own = [Fields({"role": "user", "content": text}, "input")] if isinstance(text, str) else body.objects("input")
     items = _resolved(items + own, store)
@@ -88,20 +88,20 @@ def read_prompt(body: Fields, backend: Backend, store: ResponseStore) -> Prompt:
     if not messages:
         raise body.error("input", "is required, and must hold at least one message", "missing_required_parameter")
 
-    wishes.take_common(body)
-    wishes.take_limit(
+    overrides.take_common(body)
+    overrides.take_limit(
         body, "max_tokens" if "max_tokens" in body and "max_output_tokens" not in body else "max_output_tokens"
     )
-    wishes.take_stops(body, "stop", "stop")
-    _take_configuration(wishes, body, items)
-    take_tool_choice(wishes, body, flat_name)
+    overrides.take_stops(body, "stop", "stop")
+    _take_configuration(overrides, body, items)
+    take_tool_choice(overrides, body, flat_name)
     if "message.output_text.logprobs" in body.strings("include") or body.get("top_logprobs", int):
-        wishes.set("logprobs", body.get("top_logprobs", int, default=0), "top_logprobs")
+        overrides.set("logprobs", body.get("top_logprobs", int, default=0), "top_logprobs")
     if "continue_final_message" in body:
-        wishes.take("continue_final_message", body, "continue_final_message", bool)
-    elif own and _is_unfinished(own[-1], messages) and not wishes.values.keys() & {"json_schema", "json_object"}:
-        wishes.set("continue_final_message", True, "a final unfinished message")
-    return Prompt(Conversation(tuple(messages), tuple(toolbox.tools.values())), wishes, toolbox, items)
+        overrides.take("continue_final_message", body, "continue_final_message", bool)
+    elif own and _is_unfinished(own[-1], messages) and not overrides.values.keys() & {"json_schema", "json_object"}:
+        overrides.set("continue_final_message", True, "a final unfinished message")
+    return Prompt(Conversation(tuple(messages), tuple(toolbox.tools.values())), overrides, toolbox, items)
 
 
 def _resolved(items: list[Fields], store: ResponseStore) -> list[Fields]:
@@ -118,17 +118,17 @@ def _resolved(items: list[Fields], store: ResponseStore) -> list[Fields]:
     return resolved
 
 
-def _take_configuration(wishes: Wishes, body: Fields, items: list[Fields]) -> None:
+def _take_configuration(overrides: RequestOverrides, body: Fields, items: list[Fields]) -> None:
     """The latest `configuration_update` item that sets the effort or the format overrules the request's own."""
     form = body.object("text").object("format")
     for update in (item for item in items if kind_of(item.json) == "configuration_update"):
         match update.json.get("reasoning"):
             case {"effort": effort} if effort in EFFORTS:
-                wishes.set("reasoning_effort", effort, update.path_of("reasoning.effort"))
+                overrides.set("reasoning_effort", effort, update.path_of("reasoning.effort"))
         match update.json.get("text"):
             case {"format": dict() as newer}:
                 form = Fields(newer, update.path_of("text.format"))
-    take_format(wishes, form)
+    take_format(overrides, form)
 
 
 def _is_unfinished(last: Fields, messages: list[Message]) -> bool:

@@ -11,7 +11,7 @@ from ninfer.server.errors import ApiError
 from ninfer.server.fields import Json
 from ninfer.server.openai.responses_items import pack_reasoning
 from ninfer.server.openai.responses_tools import SEARCH, Toolbox
-from ninfer.server.writer import Part, Writer, logprobs_json
+from ninfer.server.writer import OutputPart, Writer, logprobs_json
 
 # Kind of item -> (its id's prefix, the stem of its delta and done events, the done event's field for the whole text)
 _ITEMS = {
@@ -75,28 +75,28 @@ class ResponsesWriter(Writer):
         kind = f"response.{name}"
         self._send({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
 
-    def _part_event(self, name: str, part: Part, /, **fields: Any) -> None:
+    def _part_event(self, name: str, part: OutputPart, /, **fields: Any) -> None:
         if part.kind != "call":
             fields["summary_index" if self._kind(part) == "summary" else "content_index"] = 0
         self._event(name, item_id=self._id(part), output_index=part.index, **fields)
 
-    def _content_event(self, stage: str, part: Part) -> None:
+    def _content_event(self, stage: str, part: OutputPart) -> None:
         if self._kind(part) == "summary":
             self._part_event(f"reasoning_summary_part.{stage}", part, part=_summary(part))
         elif part.kind != "call":
             self._part_event(f"content_part.{stage}", part, part=_content(part))
 
-    def _opened(self, part: Part) -> None:
+    def _opened(self, part: OutputPart) -> None:
         item = self._item(part) | {"status": "in_progress"}
         self._event("output_item.added", output_index=part.index, item=item)
         self._content_event("added", part)
 
-    def _extended(self, part: Part, text: str, logprobs: list[TokenLogprob]) -> None:
+    def _extended(self, part: OutputPart, text: str, logprobs: list[TokenLogprob]) -> None:
         if stem := _ITEMS[self._kind(part)][1]:
             more = {"logprobs": logprobs_json(logprobs)} if part.kind == "text" else {}
             self._part_event(f"{stem}.delta", part, delta=text, **more)
 
-    def _closed(self, part: Part) -> None:
+    def _closed(self, part: OutputPart) -> None:
         if part.kind == "call" and not part.whole:
             return  # Codex runs a call as soon as its item is done
         item = self._item(part)
@@ -130,17 +130,17 @@ class ResponsesWriter(Writer):
     def _finish_stream(self, reply: Reply, body: Json) -> None:
         self._event(body["status"], response=body)
 
-    def _kind(self, part: Part) -> str:
+    def _kind(self, part: OutputPart) -> str:
         if part.kind == "call":
             return _CALL_ITEMS[self._toolbox.origin(part.name).kind]
         if part.kind == "text":
             return "message"
         return "summary" if self._summarises else "reasoning"
 
-    def _id(self, part: Part) -> str:
+    def _id(self, part: OutputPart) -> str:
         return _ITEMS[self._kind(part)][0] + part.key
 
-    def _item(self, part: Part) -> Json:
+    def _item(self, part: OutputPart) -> Json:
         """The part as it stands, which is empty when it opens."""
         kind = self._kind(part)
         item: Json = {"id": self._id(part), "type": kind, "status": "completed" if part.whole else "incomplete"}
@@ -160,11 +160,11 @@ class ResponsesWriter(Writer):
         return {**item, "name": origin.name, **namespace, "input" if part.custom else "arguments": part.text}
 
 
-def _summary(part: Part) -> Json:
+def _summary(part: OutputPart) -> Json:
     return {"type": "summary_text", "text": part.text}
 
 
-def _content(part: Part) -> Json:
+def _content(part: OutputPart) -> Json:
     if part.kind == "reasoning":
         return {"type": "reasoning_text", "text": part.text}
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs_json(part.logprobs)}

@@ -35,7 +35,7 @@ from ninfer.errors import NinferError, OptionError
 from ninfer.options import Options
 from ninfer.server import heap
 from ninfer.server.errors import ApiError, dialect_of, new_id
-from ninfer.server.gate import Gate
+from ninfer.server.gate import AuthMiddleware
 from ninfer.server.options import ServerOptions
 from ninfer.server.replicas.affinity import Affinity, affinity_of
 from ninfer.server.request_log import log_refusal
@@ -131,14 +131,14 @@ class Replica:
             await self._session.close()
 
 
-class Door:
+class Ingress:
     """Has the gate, since a replica's own server sees neither the client's Host nor its Origin."""
 
     def __init__(self, replicas: Any, server_options: ServerOptions, address: str) -> None:
         _keep_to_loopback(server_options)
         heap.pin_thresholds()
         self._replicas = replicas.options(stream=True)
-        self._gate = Gate(server_options, address)
+        self._gate = AuthMiddleware(server_options, address)
         self._max_mib = server_options.max_request_mib
 
     async def __call__(self, request: Request) -> Response:
@@ -225,7 +225,7 @@ def _application(launch: Launch, options: Options, server_options: ServerOptions
         logging_config=_QUIET,
     )
     door = serve.deployment(
-        Door,
+        Ingress,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_OPEN_REQUESTS * count,
         graceful_shutdown_timeout_s=5,

@@ -20,7 +20,7 @@ import numpy as np
 from ninfer.devices.card import PORTABLE_SHARED_BYTES, Card
 from ninfer.devices.compiler import cached_file, in_parallel
 from ninfer.devices.device import WORKSPACE, Argument, GroupScales, c_arguments
-from ninfer.devices.numpy_device import CpuDevice
+from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.devices.program import Program
 from ninfer.devices.tensor import Tensor
 from ninfer.errors import DeviceError
@@ -81,7 +81,7 @@ def _library(program: Program) -> ctypes.CDLL:
     return ctypes.CDLL(str(_build_program(program)))
 
 
-class EmulatedDevice(CpuDevice):
+class EmulatedDevice(NumpyDevice):
     """Only one may be running a kernel at a time."""
 
     card: Card

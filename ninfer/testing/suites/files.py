@@ -88,7 +88,7 @@ class WriterSuite(Suite):
         for keywords in (engine_keywords, {"model": path}):
             with open_runner("cpu", plugins=self.plugins, max_context=64, **keywords) as runner:
                 logits.append(logits_along(runner, range(20), range(4)))
-                tokenizers.append(runner.resident.weights.checkpoint.resource("tokenizer.json"))
+                tokenizers.append(runner.loaded_model.weights.checkpoint.resource("tokenizer.json"))
         np.testing.assert_array_equal(logits[1], logits[0])
         assert tokenizers[0] == tokenizers[1]
 

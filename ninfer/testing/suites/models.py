@@ -8,11 +8,11 @@ import pytest
 
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.events import Piece, Reasoning, Text
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.chat.template import Template
 from ninfer.check.inputs import read
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Job
 from ninfer.modeling.architecture import Architecture
 from ninfer.modeling.preset import Preset
@@ -49,7 +49,7 @@ class ArchitectureSuite(Suite):
         """The engine pauses and caches a request by moving that memory."""
 
         def next_logits(slot: int) -> np.ndarray:
-            return read(runner.resident.device, run_round(runner, slot=slot)[0].logits, "head")[0]
+            return read(runner.loaded_model.device, run_round(runner, slot=slot)[0].logits, "head")[0]
 
         with self._open("cpu", subject, engine_keywords | {"max_concurrency": 2}) as runner:
             start_in_slot_0(runner, Job(prompt=tuple(_TOKENS)), _CONTEXT, _CONTEXT)
@@ -63,7 +63,7 @@ class ArchitectureSuite(Suite):
     def test_its_kernels_compile_for_a_gpu(self, subject: Architecture, engine_keywords: dict[str, Any]) -> None:
         compile_own_kernels(plugins=self.plugins, max_context=_CONTEXT, **engine_keywords, architecture=subject.name)
 
-    def _open(self, kind: str, subject: Architecture, keywords: dict[str, Any]) -> AbstractContextManager[Runner]:
+    def _open(self, kind: str, subject: Architecture, keywords: dict[str, Any]) -> AbstractContextManager[ModelRunner]:
         return open_runner(kind, plugins=self.plugins, max_context=_CONTEXT, **keywords, architecture=subject.name)
 
 
@@ -71,19 +71,19 @@ class TemplateSuite(Suite):
     hook = "ninfer_templates"
 
     def test_every_turn_reaches_the_prompt_in_order(self, subject: Template, engine_keywords: dict[str, Any]) -> None:
-        prompter = self._prompter(subject, engine_keywords)
+        input_processor = self._input_processor(subject, engine_keywords)
         for first in (Message("system", "Be brief."), Message("developer", "Be brief.")):
             turns = first, Message("user", "Wie spät?"), Message("assistant", "Noon."), Message("user", "Sure?")
-            text = prompter.tokenizer.decode(prompter.prompt(Conversation(turns), Settings()).token_ids)
+            text = input_processor.tokenizer.decode(input_processor.prompt(Conversation(turns), Settings()).token_ids)
             places = [text.find(turn.content) for turn in turns]
             assert places[0] >= 0 and places == sorted(places)
 
     def test_control_tokens_in_a_message_stay_text(self, subject: Template, engine_keywords: dict[str, Any]) -> None:
-        prompter = self._prompter(subject, engine_keywords)
-        controls = prompter.tokenizer.control_ids
+        input_processor = self._input_processor(subject, engine_keywords)
+        controls = input_processor.tokenizer.control_ids
 
         def controls_in(content: str) -> list[int]:
-            prompt = prompter.prompt(Conversation((Message("user", content),)), Settings())
+            prompt = input_processor.prompt(Conversation((Message("user", content),)), Settings())
             return [token for token in prompt.token_ids if token in controls.values()]
 
         assert controls_in(" ".join(controls)) == controls_in("Hello")
@@ -104,14 +104,18 @@ class TemplateSuite(Suite):
         assert (_joined(found, Reasoning), _joined(found, Text)) == ("Hm.", "Yes.")
 
     def test_a_request_gets_sampling_and_a_way_to_end(self, subject: Template, engine_keywords: dict[str, Any]) -> None:
-        job = self._prompter(subject, engine_keywords).prepare(Conversation((Message("user", "Hi"),)), Settings()).job
+        job = (
+            self._input_processor(subject, engine_keywords)
+            .prepare(Conversation((Message("user", "Hi"),)), Settings())
+            .job
+        )
         assert job.stop_tokens
         assert job.sampling.temperature >= 0 and 0 < job.sampling.top_p <= 1
 
-    def _prompter(self, subject: Template, keywords: dict[str, Any]) -> Prompter:
+    def _input_processor(self, subject: Template, keywords: dict[str, Any]) -> InputProcessor:
         """Through a plan, which also finds the architecture of the template's name."""
         plan = plan_for(None, plugins=self.plugins, **keywords, architecture=subject.name)
-        return Prompter(plan.checkpoint, subject, plan.max_context, plan.options.chat_template)
+        return InputProcessor(plan.checkpoint, subject, plan.max_context, plan.options.chat_template)
 
 
 def _joined(pieces: list[Piece], part: type[Text] | type[Reasoning]) -> str:

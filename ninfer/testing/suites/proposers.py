@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from ninfer.engine.runner import Runner
+from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Job
 from ninfer.modeling.drafter import Proposer
 from ninfer.ops.verify.op import MAX_WIDTH
@@ -34,7 +34,7 @@ class _Trace:
     drafts: dict[tuple[int, ...], list[int]]  # by the output that they were offered after
 
 
-def _trace(runner: Runner, job: Job) -> _Trace:
+def _trace(runner: ModelRunner, job: Job) -> _Trace:
     """Runs until the context is full, where a drafter that ignores the limit would overrun."""
     start_in_slot_0(runner, job, _CONTEXT, _CONTEXT)
     trace = _Trace([], {})
@@ -45,8 +45,8 @@ def _trace(runner: Runner, job: Job) -> _Trace:
         if report["frozen"]:
             return trace
         drafts = trace.drafts[tuple(trace.output)] = report["drafts"][: report["drafted"]].tolist()
-        assert all(0 <= token < runner.resident.token_limit for token in drafts), "a draft is no token"
-        assert len(drafts) <= max(runner.resident.drafters.values(), default=0), "more drafts than it declared"
+        assert all(0 <= token < runner.loaded_model.token_limit for token in drafts), "a draft is no token"
+        assert len(drafts) <= max(runner.loaded_model.drafters.values(), default=0), "more drafts than it declared"
 
 
 class ProposerSuite(Suite):
@@ -88,13 +88,15 @@ class ProposerSuite(Suite):
 
     def test_what_it_prepares_is_plain_data(self, subject: Proposer, engine_keywords: dict[str, Any]) -> None:
         with self._open("cpu", subject, engine_keywords) as runner:
-            drafter = next(iter(runner.resident.drafters))
+            drafter = next(iter(runner.loaded_model.drafters))
             for prompt in ((5,), _job(0).prompt):
                 drafter.admit(0, pickle.loads(pickle.dumps(drafter.prepare(prompt))))
 
     def test_its_kernels_compile_for_a_gpu(self, subject: Proposer, engine_keywords: dict[str, Any]) -> None:
         compile_own_kernels(plugins=self.plugins, max_context=_CONTEXT, **engine_keywords, spec=subject.name)
 
-    def _open(self, kind: str, subject: Proposer | None, keywords: dict[str, Any]) -> AbstractContextManager[Runner]:
+    def _open(
+        self, kind: str, subject: Proposer | None, keywords: dict[str, Any]
+    ) -> AbstractContextManager[ModelRunner]:
         spec = subject.name if subject else None
         return open_runner(kind, plugins=self.plugins, max_context=_CONTEXT, **keywords, spec=spec)

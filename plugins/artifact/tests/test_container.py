@@ -195,7 +195,7 @@ def test_an_unknown_feature_stops_only_its_own_component(sound, tmp_path):
 def test_a_head_with_its_own_binding_is_not_tied(sound, tmp_path):
     (tmp_path / "model.ninfer").write_bytes(with_member([*CONFIG, "tie_word_embeddings"], True)(sound))
     with open_runner("cpu", tmp_path / "model.ninfer", max_context=64) as runner:
-        assert runner.resident.model.head is not runner.resident.model.embedding
+        assert runner.loaded_model.model.head is not runner.loaded_model.model.embedding
 
 
 def paths_in(value, path=()):

@@ -57,7 +57,7 @@ INLINE void encode(Row row, Count block, const float weights[BLOCK_COLUMNS]) {
     const float peak = peak_of(weights + first, GROUP), step = peak / HIGHEST;
     uint32_t peak_bits;  // compared as an integer, since the processor reads a subnormal float as zero
     memcpy(&peak_bits, &peak, sizeof peak_bits);
-    const uint16_t bits = step < 65520.f ? MAX(narrow_float(step, 10, 5), peak_bits != 0) : 0x7c00;  // else infinity
+    const uint16_t bits = step < 65520.f ? MAX(lowbit_float(step, 10, 5), peak_bits != 0) : 0x7c00;  // else infinity
     u8* scale = row.planes[HIGH_BITS ? 2 : 1] + (block * BLOCK_COLUMNS + first) / GROUP * sizeof bits;
     memcpy(scale, &bits, sizeof bits);
     const float reciprocal = bits ? 1 / all_float16(scale)[0] : 0.f;

@@ -1,7 +1,7 @@
 // The rows of quantised.py: codes, and then a scale for each GROUP of them. KIND is 0 for int8, 1 for FP8, 2 for FP4.
 enum { OWN(CODE_BYTES) = KIND == 2 ? HEAD_DIM / 2 : HEAD_DIM };
 
-// The inverse of narrow_float. It makes no subnormal float32 on the way, which the processor would read as zero.
+// The inverse of lowbit_float. It makes no subnormal float32 on the way, which the processor would read as zero.
 INLINE Floats OWN(widen)(Words bits, int mantissa, int exponent) {
   const int bias = (1 << (exponent - 1)) - 1;
   const Ints magnitude = (Ints)bits & ((1 << (mantissa + exponent)) - 1);
@@ -38,17 +38,17 @@ static void OWN(encode)(u8* to, const float row[HEAD_DIM]) {
     const float least = peak == 0.f || KIND == 0 ? 0.f : KIND == 1 ? 0x1p-24f : 0x1p-9f;
     const float wanted = MIN(MAX(peak / largest_code, least), KIND == 2 ? 448.f : 65504.f);
     if (KIND == 2) {
-      to[OWN(CODE_BYTES) + group] = isfinite(peak) ? narrow_float(wanted, 3, 4) : 0x7f;
+      to[OWN(CODE_BYTES) + group] = isfinite(peak) ? lowbit_float(wanted, 3, 4) : 0x7f;
     } else {
-      const uint16_t bits = isfinite(peak) ? narrow_float(wanted, 10, 5) : 0x7e00;
+      const uint16_t bits = isfinite(peak) ? lowbit_float(wanted, 10, 5) : 0x7e00;
       memcpy(to + OWN(CODE_BYTES) + 2 * group, &bits, sizeof bits);
     }
     const float scale = OWN(scale)(to, group)[0];
     for (int i = 0, at = group * GROUP; scale > 0.f && i < GROUP; i++, at++) {
       const float code = MIN(MAX(KIND == 2 ? x[i] / scale : x[i] * (1 / scale), -largest_code), largest_code);
       if (KIND == 0) to[at] = (int8_t)rintf(code);
-      else if (KIND == 1) to[at] = narrow_float(code, 3, 4);
-      else to[at / 2] |= narrow_float(code, 1, 2) << at % 2 * 4;
+      else if (KIND == 1) to[at] = lowbit_float(code, 3, 4);
+      else to[at / 2] |= lowbit_float(code, 1, 2) << at % 2 * 4;
     }
   }
 }

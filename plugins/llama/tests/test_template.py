@@ -1,12 +1,12 @@
 import pytest
 from chat_support import byte_checkpoint, prompt_text, scripted_stream, user
 
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.plugin import CheckpointError, OptionError, Sampling, Settings
 from ninfer_llama.template import TEMPLATES
 
 (LLAMA,) = TEMPLATES
-PROMPTER = Prompter(byte_checkpoint(), LLAMA, 999)
+PROMPTER = InputProcessor(byte_checkpoint(), LLAMA, 999)
 
 
 @pytest.mark.parametrize(

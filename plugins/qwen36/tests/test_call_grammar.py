@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from chat_support import allows, byte_prompter, folder_checkpoint, real_tokenizer_json, scripted_stream, user, wander
 
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, OptionError
 from ninfer_qwen36.calls.patterns import whole_match
@@ -286,8 +286,10 @@ def test_a_choice_must_name_a_tool_that_exists():
 
 def test_the_real_vocabulary_may_spell_a_call_as_it_always_does(test_data):
     files = {"tokenizer.json": real_tokenizer_json(test_data)}
-    prompter = Prompter(folder_checkpoint(test_data / "data/checkpoints/Qwen3.6-27B", files), QwenTemplate("q"), 8192)
+    input_processor = InputProcessor(
+        folder_checkpoint(test_data / "data/checkpoints/Qwen3.6-27B", files), QwenTemplate("q"), 8192
+    )
     patch = call("patch", input="*** Begin\n+print('你好 😊')\n*** End")
     output = f"Hm.\n</think>\n\nI will.\n\n{PLOT}\n{PING}\n{patch}"
-    assert allows(prompter, output, [STRICT, LOOSE, PATCH])
-    assert not allows(prompter, output.replace("km/h", "mph"), [STRICT, LOOSE, PATCH])
+    assert allows(input_processor, output, [STRICT, LOOSE, PATCH])
+    assert not allows(input_processor, output.replace("km/h", "mph"), [STRICT, LOOSE, PATCH])

@@ -77,16 +77,16 @@ class SeededCheckpoint:
         return None
 
 
-def run_layer(resident, layer, inputs):
+def run_layer(loaded_model, layer, inputs):
     """What the layer adds to the residual stream, for each pass."""
-    device, added = resident.device, []
+    device, added = loaded_model.device, []
     for start, width, prefill, pending in PASSES:
-        batch = make_batch(device, [(0, start, width, pending)], width, resident.table, prefill)
+        batch = make_batch(device, [(0, start, width, pending)], width, loaded_model.table, prefill)
         given = device.scratch("embedded", (width, inputs.shape[1]), np.float32)
         device.upload(given, inputs[start : start + width])
         residual = Residual(batch, Projection.of(given))
         layer(batch, residual)
-        residual.normed(resident.model.norm)
+        residual.normed(loaded_model.model.norm)
         stream = read(device, Projection.of(device.scratch("residual", given.shape, np.float32)))
         added.append(stream - inputs[start : start + width])
     return added
@@ -108,13 +108,13 @@ def test_each_layer(kind):
     options = {"weights": "groupwise-int", "max_context": 512, **wide_rounds}
     with open_runner(kind, "seeded", [SeededCheckpoint(reference)], **options) as runner:
         runner.map_pages(0, range(8), 0)
-        for index, (theirs, ours) in enumerate(zip(reference.layers, runner.resident.model.layers, strict=True)):
+        for index, (theirs, ours) in enumerate(zip(reference.layers, runner.loaded_model.model.layers, strict=True)):
             names = {name: f"model.layers.{index}.{name}" for name in theirs.state_dict()}
             shapes = {name: each.shape for name, each in theirs.state_dict().items()}
             weights = {name: as_published(full, make_weights(full, shapes[name])) for name, full in names.items()}
             output = torch.func.functional_call(theirs, weights, (hidden,), {"position_embeddings": rotary})
             expected = (output - hidden)[0].cpu().numpy()
-            added = run_layer(runner.resident, ours, hidden[0].cpu().numpy())
+            added = run_layer(runner.loaded_model, ours, hidden[0].cpu().numpy())
             pairs = zip(added, PASSES, strict=True)
             errors.append([relative_error(each, expected[start : start + width]) for each, (start, width, *_) in pairs])
             hidden = output

@@ -36,8 +36,8 @@ def test_greedy_generation(kind, cases, tiny_dense):
     options = {"max_context": 2048, "max_concurrency": 4, "max_pending_requests": 32}
     with open_runtime(require(kind), tiny_dense, **options) as runtime:
         jobs = [Job(prompt=tuple(case["prompt_ids"]), stop_tokens=frozenset({2202})) for case in cases]
-        for case, ticket in zip(cases, [runtime.submit(job) for job in jobs], strict=True):
-            result = outcome(ticket)
+        for case, handle in zip(cases, [runtime.submit(job) for job in jobs], strict=True):
+            result = outcome(handle)
             assert (result.tokens, result.reason) == (case["output_ids"], "stop"), case["name"]
 
 

@@ -71,9 +71,10 @@ def test_embeddings_and_logits(kind, small_seeing, monkeypatch):
     with open_runner(kind, small_seeing, **SMALL) as runner:
         for name, frames in seeing.FRAMES.items():
             assert (
-                relative_error(seeing.encode(runner.resident, seeing.PUBLISHED.cut(frames)), EXPECTED[name]) < tolerance
+                relative_error(seeing.encode(runner.loaded_model, seeing.PUBLISHED.cut(frames)), EXPECTED[name])
+                < tolerance
             )
-        positions = runner.resident.media.encoder.positions(media)
+        positions = runner.loaded_model.media.encoder.positions(media)
         assert positions.tolist() == EXPECTED["positions"][: len(positions)].tolist()
         # Chunks that end inside the image, on a run's last token and just before a run's first.
         for chunk in (128,) if kind == "emulator" else (128, 37, media[0].start + media[0].tokens, media[1].start):
@@ -95,7 +96,7 @@ def test_text_gives_the_same_bits_with_and_without_the_tower(fast_kind, small_se
     (prompt, media), results = seeing.mixed_prompt(), []
     for options in (SMALL, {"max_context": 256, "prefill_chunk": 128}):
         with open_runner(fast_kind, small_seeing, **options) as runner:
-            if runner.resident.media:  # its positions must not outlast it in the slot
+            if runner.loaded_model.media:  # its positions must not outlast it in the slot
                 logits_along(runner, prompt, checkpoints.CONTINUATION, 128, media)
             results.append(logits_along(runner, checkpoints.PROMPT, checkpoints.CONTINUATION, 128))
     assert np.array_equal(*results)

@@ -74,12 +74,12 @@ def test_embeddings_positions_and_logits(fast_kind, model, test_data):
     with open_runner(fast_kind, test_data / "models" / model, **SEEING) as runner:
         for name, case in read_cases(test_data, model).items():
             job, arrays, output = case.job, case.arrays, case.facts["output_ids"]
-            positions = runner.resident.media.encoder.positions(job.media)
+            positions = runner.loaded_model.media.encoder.positions(job.media)
             assert positions.tolist() == arrays["positions"].T[: len(positions)].tolist()
             assert positions[-1, 0] + 1 - len(positions) == case.facts["rope_delta"]
             if "vision_embeddings" in arrays:
                 error = relative_error(
-                    seeing.encode(runner.resident, case.clips[0].pixels), arrays["vision_embeddings"]
+                    seeing.encode(runner.loaded_model, case.clips[0].pixels), arrays["vision_embeddings"]
                 )
                 assert error < (0.002 if fast_kind == "cpu" else 0.01), name
             logits = logits_along(runner, job.prompt, output, 128, job.media)
@@ -115,7 +115,7 @@ def test_greedy_generation_in_one_batch_with_text(fast_kind, spec, codec, cases,
     chosen = [cases["image_square"], cases["video_mp4"]] if fast_kind == "cpu" else cases.values()  # NumPy is slow
     jobs = [Job(prompt=tuple(text["prompt_ids"]), stop_tokens=STOP, max_new=12), *(case.job for case in chosen)]
     with open_runtime(fast_kind, tiny_dense, kv_dtype=codec, **options) as runtime:
-        outputs = [outcome(ticket).tokens for ticket in [runtime.submit(job) for job in jobs]]
+        outputs = [outcome(handle).tokens for handle in [runtime.submit(job) for job in jobs]]
     assert outputs == [text["output_ids"][:12], *(case.facts["output_ids"] for case in chosen)]
 
 

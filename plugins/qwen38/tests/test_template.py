@@ -1,7 +1,7 @@
 import pytest
 from chat_support import byte_checkpoint, prompt_text
 
-from ninfer.chat.input_processor import Prompter
+from ninfer.chat.input_processor import InputProcessor
 from ninfer_qwen38.template import TEMPLATES
 
 
@@ -21,5 +21,5 @@ from ninfer_qwen38.template import TEMPLATES
 def test_every_effort_reaches_the_template_as_one_that_it_knows(effort, seen):
     source = "{{ enable_thinking | default('unset') }} {{ reasoning_effort | default('unset') }}"
     source += "{% if messages %}{% endif %}"
-    prompter = Prompter(byte_checkpoint({"chat_template.jinja": source}), TEMPLATES[0], 99)
-    assert prompt_text(prompter, [{"role": "user", "content": "Hi"}], reasoning_effort=effort) == seen
+    input_processor = InputProcessor(byte_checkpoint({"chat_template.jinja": source}), TEMPLATES[0], 99)
+    assert prompt_text(input_processor, [{"role": "user", "content": "Hi"}], reasoning_effort=effort) == seen

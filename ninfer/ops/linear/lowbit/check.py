@@ -9,7 +9,7 @@ from ninfer.devices.device import Device
 from ninfer.devices.program import program
 from ninfer.devices.tensor import BF16
 from ninfer.devices.workspace import DEQUANTISED
-from ninfer.ops.linear.lowbit import op as narrow
+from ninfer.ops.linear.lowbit import op as lowbit
 from ninfer.weights.format import TILE_ROWS
 from ninfer.weights.matrix import Matrix
 
@@ -20,10 +20,10 @@ _TILES = 4
 
 def run_sample(device: Device, matrix: Matrix, tokens: int = _TOKENS, tiles: int = _TILES) -> Callable[[], float]:
     """Multiplies random activations. The result gives the relative error, over some tiles from first to last."""
-    rows = matrix.narrow
+    rows = matrix.lowbit
     assert rows
-    last_narrow, last = rows.count // TILE_ROWS - 1, matrix.rows // TILE_ROWS - 1
-    chosen = np.unique([*np.linspace(0, last_narrow, tiles).astype(int), last]).astype(np.int32)
+    last_lowbit, last = rows.count // TILE_ROWS - 1, matrix.rows // TILE_ROWS - 1
+    chosen = np.unique([*np.linspace(0, last_lowbit, tiles).astype(int), last]).astype(np.int32)
     sampled = (chosen[:, None] * TILE_ROWS + np.arange(TILE_ROWS)).ravel()
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((tokens, matrix.columns), np.float32) * rng.uniform(0.5, 2, (tokens, 1))).astype(BF16)
@@ -31,7 +31,7 @@ def run_sample(device: Device, matrix: Matrix, tokens: int = _TOKENS, tiles: int
     inputs, listed = device.scratch("gated", x.shape, BF16), device.scratch("sampled tiles", chosen.shape, np.int32)
     device.upload(inputs, x)
     device.upload(listed, chosen)
-    projection = narrow.multiply(device, inputs, matrix, "projection")
+    projection = lowbit.multiply(device, inputs, matrix, "projection")
     kernels = program(_SOURCE, **matrix.layout.constants(), Input=projection.cpp_type)
     out = device.scratch(DEQUANTISED, (tokens, len(sampled)), np.float32)
     device.launch(kernels, "sample_products", (len(chosen), tokens), 32, projection.tensor, listed, out)
@@ -43,7 +43,7 @@ def run_sample(device: Device, matrix: Matrix, tokens: int = _TOKENS, tiles: int
     def error() -> float:
         with np.errstate(all="ignore"):
             defined_scales = rows.format.row_scales(weights[: len(scales)], scales)  # right ones come back as they are
-            expected = narrow.definition(x, weights, rows.format, defined_scales)
+            expected = lowbit.definition(x, weights, rows.format, defined_scales)
             return float(np.linalg.norm(products - expected) / max(float(np.linalg.norm(expected)), 1e-30))
 
     return error

@@ -1,4 +1,4 @@
-// Rounding to the 8 or 4 bits of a narrow matmul. Twin of NarrowFormat in activation_formats.py.
+// Rounding to the 8 or 4 bits of a narrow matmul. Twin of LowbitFormat in activation_formats.py.
 // Constants: INTEGER, GROUPED and LIMIT are the format's, and COLUMNS is the length of the sum.
 
 constexpr int PADDED_COLUMNS = ceil_div(COLUMNS, RECORD_COLUMNS) * RECORD_COLUMNS;

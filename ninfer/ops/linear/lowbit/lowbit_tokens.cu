@@ -26,7 +26,7 @@ DEV void rotate(float (&values)[8]) {
 
 // A block takes TOKENS tokens, which share its reading of the input's scales. They wait in shared memory as bfloat16
 // until their peaks are known. Rows from `tokens` on are padding, and repeat the last token.
-KERNEL(THREADS, 2) narrow_tokens(Input input, int tokens, u8* codes, u8* group_scales, float* token_scales) {
+KERNEL(THREADS, 2) lowbit_tokens(Input input, int tokens, u8* codes, u8* group_scales, float* token_scales) {
   release_next();
   await_previous();
   bf16* const waiting = reinterpret_cast<bf16*>(shared_memory());

@@ -42,9 +42,9 @@ KERNEL(256) choose_row_scales(const u8* matrix, float* row_scales) {
   row_scales[tile * TILE_ROWS + threadIdx.x] = fmaxf(INTEGER ? peak / LIMIT : base * power_of_two, TINY);
 }
 
-// One warp for each record: grid (RECORDS / WARPS, tiles). Writes `codes` [NARROW_ROWS][ROW_BYTES], and the other rows
+// One warp for each record: grid (RECORDS / WARPS, tiles). Writes `codes` [LOWBIT_ROWS][ROW_BYTES], and the other rows
 // to `wide` [][COLUMNS]. It also puts the scales in front of `products`, where ScaledProjection looks for them.
-KERNEL(32 * WARPS) narrow_weights(const u8* matrix, const float* row_scales, const float* token_scales, int tokens,
+KERNEL(32 * WARPS) lowbit_weights(const u8* matrix, const float* row_scales, const float* token_scales, int tokens,
                                   u8* codes, u8* group_scales, bf16* wide, float* products) {
   constexpr int CHUNKS = RECORD_COLUMNS * CODE_BITS / 128;  // of 16 bytes, in a row of a record
   // Lanes hold 2 bytes here and there. Going through shared memory lets them store whole lines.
@@ -52,16 +52,16 @@ KERNEL(32 * WARPS) narrow_weights(const u8* matrix, const float* row_scales, con
   await_previous();
   const int record = blockIdx.x * WARPS + warp_index(), tile = blockIdx.y, first_row = tile * TILE_ROWS;
   if (blockIdx.x == 0) {
-    if (threadIdx.x < TILE_ROWS && first_row < NARROW_ROWS)
-      products[first_row + static_cast<int>(threadIdx.x) - NARROW_ROWS] = row_scales[first_row + threadIdx.x];
+    if (threadIdx.x < TILE_ROWS && first_row < LOWBIT_ROWS)
+      products[first_row + static_cast<int>(threadIdx.x) - LOWBIT_ROWS] = row_scales[first_row + threadIdx.x];
     for (int token = tile * blockDim.x + threadIdx.x; token < tokens; token += gridDim.y * blockDim.x)
-      products[-NARROW_ROWS - 1 - token] = token_scales[token];
+      products[-LOWBIT_ROWS - 1 - token] = token_scales[token];
   }
   if (record >= RECORDS) return;
-  if (NARROW_ROWS < ROWS && first_row >= NARROW_ROWS) {
+  if (LOWBIT_ROWS < ROWS && first_row >= LOWBIT_ROWS) {
     for (int slice = 2 * record; slice < 2 * record + 2; slice++)
       decode_weights(matrix, tile, slice, [&](int i, float first, float second) {
-        const int row = first_row - NARROW_ROWS + row_of_pair(i), column = slice * SLICE_COLUMNS + column_of_pair(i);
+        const int row = first_row - LOWBIT_ROWS + row_of_pair(i), column = slice * SLICE_COLUMNS + column_of_pair(i);
         const float pair[2] = {first, second};
         if (column < COLUMNS) store(wide + static_cast<u64>(row) * COLUMNS + column, pair);
       });

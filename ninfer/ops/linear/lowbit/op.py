@@ -16,7 +16,7 @@ from ninfer.devices.program import Constant, CppType, Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import DEQUANTISED, gemm_workspace
 from ninfer.ops.projection import Projection
-from ninfer.weights.activation_formats import E4M3, GROUP_COLUMNS, NarrowFormat, NarrowRows
+from ninfer.weights.activation_formats import E4M3, GROUP_COLUMNS, LowbitFormat, LowbitRows
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
 from ninfer.weights.matrix import Layout, Matrix
 
@@ -52,76 +52,76 @@ def multiply_gated(device: Device, both: Projection, paired: bool, matrix: Matri
 
 def choose_row_scales(device: Device, matrix: Matrix) -> None:
     """On a GPU, once the matrix is loaded."""
-    narrow = _narrow_rows(matrix)
-    kernels = _weight_program(matrix.layout, narrow.format, narrow.count)
-    device.launch(kernels, "choose_row_scales", (narrow.count // TILE_ROWS,), 256, matrix.data, narrow.scales)
+    lowbit = _lowbit_rows(matrix)
+    kernels = _weight_program(matrix.layout, lowbit.format, lowbit.count)
+    device.launch(kernels, "choose_row_scales", (lowbit.count // TILE_ROWS,), 256, matrix.data, lowbit.scales)
 
 
-def definition(x: np.ndarray, weights: np.ndarray, narrow_format: NarrowFormat, row_scales: np.ndarray) -> np.ndarray:
+def definition(x: np.ndarray, weights: np.ndarray, lowbit_format: LowbitFormat, row_scales: np.ndarray) -> np.ndarray:
     """The rows that have a scale are narrow, and the others are multiplied as they are."""
-    narrow, wide = np.split(weights, [len(row_scales)])
-    return np.concatenate([narrow_format.product(x, narrow, row_scales), x.astype(np.float32) @ wide.T], axis=1)
+    lowbit, wide = np.split(weights, [len(row_scales)])
+    return np.concatenate([lowbit_format.product(x, lowbit, row_scales), x.astype(np.float32) @ wide.T], axis=1)
 
 
 def _define(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    narrow = _narrow_rows(matrix)
-    out.array[:, 0] = definition(x.array, matrix.data.array, narrow.format, narrow.scales.array)
+    lowbit = _lowbit_rows(matrix)
+    out.array[:, 0] = definition(x.array, matrix.data.array, lowbit.format, lowbit.scales.array)
 
 
 def _round(
     device: Device, source: Projection, matrix: Matrix, name: str, value_column: int = 0, tile_step: int = 1
 ) -> _Tokens:
     assert device.card
-    count, narrow_format = source.tensor.shape[0], _narrow_rows(matrix).format
+    count, lowbit_format = source.tensor.shape[0], _lowbit_rows(matrix).format
     padded = count + -count % _TOKEN_MULTIPLE
-    codes, groups = _operand(device, name, padded, count, matrix.layout, narrow_format)
+    codes, groups = _operand(device, name, padded, count, matrix.layout, lowbit_format)
     scales = device.scratch("token scales", (padded,), np.float32)
     token_bytes = 2 * matrix.layout.records * RECORD_COLUMNS
     tokens = 2 if 2 * token_bytes < device.card.shared_bytes - 1024 else 1  # the reductions need a little too
-    kernel, threads = _token_kernel(source.cpp_type, matrix.columns, narrow_format, tokens, value_column, tile_step)
+    kernel, threads = _token_kernel(source.cpp_type, matrix.columns, lowbit_format, tokens, value_column, tile_step)
     arguments = source.tensor, count, codes, groups, scales
-    device.launch(kernel, "narrow_tokens", (padded // tokens,), threads, *arguments, shared=tokens * token_bytes)
+    device.launch(kernel, "lowbit_tokens", (padded // tokens,), threads, *arguments, shared=tokens * token_bytes)
     return _Tokens(count, codes, groups, scales)
 
 
 def _multiply(device: Device, tokens: _Tokens, x: Tensor | None, matrix: Matrix, name: str) -> Projection:
-    narrow, layout, padded = _narrow_rows(matrix), matrix.layout, tokens.codes.shape[0]
-    codes, groups = _operand(device, DEQUANTISED, narrow.count, layout.rows, layout, narrow.format)
-    wide_rows = layout.rows - narrow.count
+    lowbit, layout, padded = _lowbit_rows(matrix), matrix.layout, tokens.codes.shape[0]
+    codes, groups = _operand(device, DEQUANTISED, lowbit.count, layout.rows, layout, lowbit.format)
+    wide_rows = layout.rows - lowbit.count
     wide = device.scratch("wide weights", (wide_rows, layout.columns), BF16) if wide_rows else None
 
-    sums_type = np.dtype(np.int32) if narrow.format.integer else BF16
-    scale_bytes = aligned(4 * (narrow.count + padded))
+    sums_type = np.dtype(np.int32) if lowbit.format.integer else BF16
+    scale_bytes = aligned(4 * (lowbit.count + padded))
     memory = device.scratch(name, (scale_bytes + padded * layout.rows * sums_type.itemsize,), np.uint8)
     sums = memory.view((padded, layout.rows), sums_type, offset=scale_bytes)
 
     warps = _warps(layout)
     device.launch(
-        _weight_program(layout, narrow.format, narrow.count),
-        "narrow_weights",
+        _weight_program(layout, lowbit.format, lowbit.count),
+        "lowbit_weights",
         (-(-layout.records // warps), layout.rows // TILE_ROWS),
         32 * warps,
-        *(matrix.data, narrow.scales, tokens.scales, tokens.count, codes, groups, wide, sums),
+        *(matrix.data, lowbit.scales, tokens.scales, tokens.count, codes, groups, wide, sums),
     )
     workspace = gemm_workspace(device)
     if wide:
         assert x
-        floats = sums.view((tokens.count, layout.rows), np.float32 if narrow.format.integer else BF16)
-        device.gemm_columns(x, wide, floats, narrow.count, workspace)
+        floats = sums.view((tokens.count, layout.rows), np.float32 if lowbit.format.integer else BF16)
+        device.gemm_columns(x, wide, floats, lowbit.count, workspace)
     group_scales = (tokens.group_scales, groups) if tokens.group_scales and groups else None
     device.gemm_columns(tokens.codes, codes, sums, 0, workspace, group_scales)
-    return Projection(sums.view((tokens.count, 1, layout.rows)), matrix.parts, narrow.count)
+    return Projection(sums.view((tokens.count, 1, layout.rows)), matrix.parts, lowbit.count)
 
 
 def _operand(
-    device: Device, name: str, rows: int, all_rows: int, layout: Layout, narrow_format: NarrowFormat
+    device: Device, name: str, rows: int, all_rows: int, layout: Layout, lowbit_format: LowbitFormat
 ) -> tuple[Tensor, Tensor | None]:
     """Room for codes and their groups' scales. The buffer would hold all rows in bfloat16, should the check fail."""
     columns = layout.records * RECORD_COLUMNS
-    shape = rows, columns // 2 if narrow_format.grouped else columns
+    shape = rows, columns // 2 if lowbit_format.grouped else columns
     memory = device.scratch(name, (max(math.prod(shape), 2 * all_rows * layout.columns),), np.uint8)
-    codes, spare_rows = memory.view(shape, narrow_format.codes), -rows % _GROUP_TILE_ROWS
-    if not narrow_format.grouped:
+    codes, spare_rows = memory.view(shape, lowbit_format.codes), -rows % _GROUP_TILE_ROWS
+    if not lowbit_format.grouped:
         return codes, None
     groups = device.scratch(f"{name}, group scales", (rows + spare_rows, columns // GROUP_COLUMNS), E4M3)
     if spare_rows:
@@ -129,13 +129,13 @@ def _operand(
     return codes, groups
 
 
-def _narrow_rows(matrix: Matrix) -> NarrowRows:
-    assert matrix.narrow
-    return matrix.narrow
+def _lowbit_rows(matrix: Matrix) -> LowbitRows:
+    assert matrix.lowbit
+    return matrix.lowbit
 
 
-def _constants(narrow_format: NarrowFormat) -> dict[str, Constant]:
-    return {"INTEGER": narrow_format.integer, "GROUPED": narrow_format.grouped, "LIMIT": narrow_format.limit}
+def _constants(lowbit_format: LowbitFormat) -> dict[str, Constant]:
+    return {"INTEGER": lowbit_format.integer, "GROUPED": lowbit_format.grouped, "LIMIT": lowbit_format.limit}
 
 
 def _warps(layout: Layout) -> int:
@@ -144,14 +144,14 @@ def _warps(layout: Layout) -> int:
 
 @functools.cache
 def _token_kernel(
-    source: CppType, columns: int, narrow_format: NarrowFormat, tokens: int, value_column: int, tile_step: int
+    source: CppType, columns: int, lowbit_format: LowbitFormat, tokens: int, value_column: int, tile_step: int
 ) -> tuple[Program, int]:
     """A thread has eight columns in each pass."""
     passes = -(-columns // 4096)
     threads = 32 * -(-columns // (256 * passes))
     kernel = program(
         HERE / "lowbit_tokens.cu",
-        **_constants(narrow_format),
+        **_constants(lowbit_format),
         Input=source,
         COLUMNS=columns,
         THREADS=threads,
@@ -163,6 +163,6 @@ def _token_kernel(
 
 
 @functools.cache
-def _weight_program(layout: Layout, narrow_format: NarrowFormat, narrow_rows: int) -> Program:
-    sizes = {"ROWS": layout.rows, "NARROW_ROWS": narrow_rows, "WARPS": _warps(layout)}
-    return program(HERE / "lowbit_weights.cu", **layout.constants(), **_constants(narrow_format), **sizes)
+def _weight_program(layout: Layout, lowbit_format: LowbitFormat, lowbit_rows: int) -> Program:
+    sizes = {"ROWS": layout.rows, "LOWBIT_ROWS": lowbit_rows, "WARPS": _warps(layout)}
+    return program(HERE / "lowbit_weights.cu", **layout.constants(), **_constants(lowbit_format), **sizes)
