@@ -1,5 +1,6 @@
 """The names that plugins import. The rest of the kernel is private, and may change. See docs/plugin-api.md."""
 
+from ninfer.arithmetic import ceil_div
 from ninfer.chat.constraints.grammar import Grammar
 from ninfer.chat.conversation import Conversation, Message, Tool
 from ninfer.chat.events import Arguments, Call, CallEnd, CallStart, Piece, Reasoning
@@ -134,6 +135,7 @@ __all__ += [
     "Specimen",
     "Tool",
     "Vocabulary",
+    "ceil_div",
     "embed",
     "expert_mlps",
     "gumbel_noise",
