@@ -7,11 +7,11 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import checkpoints, seeing
-from support.devices import KINDS, open_test_device, require
+from support import checkpoints, multimodal
 from support.exhaustive import is_exhaustive
 
 from ninfer.engine.width_policy import WidthPolicy
+from ninfer.testing.devices import KINDS, open_test_device, require
 
 
 def pytest_addoption(parser):
@@ -59,8 +59,8 @@ def small_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def small_seeing(tmp_path_factory):
-    return seeing.write_model(tmp_path_factory.mktemp("models") / "small-seeing")
+def small_multimodal(tmp_path_factory):
+    return multimodal.write_model(tmp_path_factory.mktemp("models") / "small-multimodal")
 
 
 @pytest.fixture(scope="session")

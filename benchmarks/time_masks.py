@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from chat_support import folder_checkpoint, real_tokenizer_json, user
+from support.chat import folder_checkpoint, real_tokenizer_json, user
 
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings

@@ -11,15 +11,16 @@ import time
 
 import torch
 import transformers
-from support import seeing
-from support.devices import card_of, relative_error
+from support import multimodal
 from support.full_tower import Reference, download, our_tower
+
+from ninfer.testing.devices import card_of, relative_error
 
 RUNS, REPEATS = 21, 20
 CLIPS = {
-    "the image": seeing.noise(0, 1, 1024, 1024, 3),
-    "an image of two slabs": seeing.noise(1, 1, 1248, 1888, 3),
-    "a video": seeing.noise(2, 10, 224, 352, 3),
+    "the image": multimodal.noise(0, 1, 1024, 1024, 3),
+    "an image of two slabs": multimodal.noise(1, 1, 1248, 1888, 3),
+    "a video": multimodal.noise(2, 10, 224, 352, 3),
 }
 
 
@@ -69,7 +70,10 @@ def measure(kind, reference, clips, expected, theirs):
 
 
 def main(kinds=("cuda_portable", "cuda"), where="cuda", **geometry):
-    reference, clips = Reference(where, **geometry), {name: seeing.PUBLISHED.cut(each) for name, each in CLIPS.items()}
+    reference, clips = (
+        Reference(where, **geometry),
+        {name: multimodal.PUBLISHED.cut(each) for name, each in CLIPS.items()},
+    )
     expected = {name: reference.embeddings(pixels) for name, pixels in clips.items()}
     reference.to_bfloat16()
     print(

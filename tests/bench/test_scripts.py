@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 
 import attrs
 import pytest
-from support.devices import card_of, open_test_device, require
 
 from ninfer.bench import kernels, matmul_rate, session
 from ninfer.devices.card import Card
 from ninfer.engine.runner import ModelRunner
 from ninfer.plan import ResidencyPlan
 from ninfer.plan.footprint import dry_run
+from ninfer.testing.devices import card_of, open_test_device, require
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 TABLE = """

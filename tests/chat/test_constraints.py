@@ -8,12 +8,12 @@ import time
 import jsonschema
 import numpy as np
 import pytest
-from chat_support import allows, byte_prompter, masks_along, user, wander
+from support.chat import allows, byte_input_processor, masks_along, user, wander
 
 from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, GenerationError, OptionError
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 encode = PROMPTER.tokenizer.encode_prompt
 SCHEMA = {
     "type": "object",

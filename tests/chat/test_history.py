@@ -6,14 +6,14 @@ import logging
 import random
 
 import pytest
-from chat_support import byte_prompter, prompt_text
+from support.chat import byte_input_processor, prompt_text
 
 from ninfer.chat.arguments import read_arguments
 from ninfer.chat.from_json import read_conversation
 from ninfer.chat.settings import Settings
 from ninfer.errors import MediaError, VisionDisabledError
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 HI = {"role": "user", "content": "Hi"}
 OK = {"role": "assistant", "content": "Ok."}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -1,7 +1,7 @@
 import logging
 
 import pytest
-from chat_support import CHATML, byte_checkpoint, byte_prompter, prompt_text, user
+from support.chat import CHATML, byte_checkpoint, byte_input_processor, prompt_text, user
 
 from ninfer.chat.from_json import read_conversation
 from ninfer.chat.input_processor import InputProcessor
@@ -10,7 +10,7 @@ from ninfer.errors import CheckpointError, ContextLengthError, OptionError, Prom
 from ninfer.sampling import Sampling
 from ninfer_qwen36.template import THINKING, QwenTemplate
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 HI = [{"role": "user", "content": "Hi"}]
 SILENT = "{% if messages %}{% endif %}"  # a template must read them
 CLOSING_TOKENS = len(PROMPTER.tokenizer.encode_prompt(THINKING.closing))
@@ -43,7 +43,7 @@ def test_control_tokens_in_a_conversation_stay_text(text):
 
 
 def test_a_user_cannot_make_the_reply_start_in_the_reasoning():
-    input_processor = byte_prompter("{{ messages[0].content }}")
+    input_processor = byte_input_processor("{{ messages[0].content }}")
     assert not input_processor.prompt(user("<think>"), Settings()).starts_thinking
 
 
@@ -60,9 +60,9 @@ def test_a_lone_surrogate_is_replaced():
 
 def test_the_reply_needs_one_token_of_room():
     length = len(job().prompt)
-    assert job(byte_prompter(max_context=length + 1)).max_new is None
+    assert job(byte_input_processor(max_context=length + 1)).max_new is None
     with pytest.raises(ContextLengthError):
-        job(byte_prompter(max_context=length))
+        job(byte_input_processor(max_context=length))
 
 
 def test_settings_override_the_preset_field_by_field():
@@ -82,7 +82,7 @@ def test_the_budget_is_lowered_until_an_answer_fits(max_new, budget):
 
 
 def test_the_context_limits_the_budget_too():
-    found = job(byte_prompter(max_context=len(job().prompt) + 201), thinking_budget=200).thinking_budget
+    found = job(byte_input_processor(max_context=len(job().prompt) + 201), thinking_budget=200).thinking_budget
     assert found.tokens == 200 - CLOSING_TOKENS
     assert found.end_token == PROMPTER.tokenizer.control_ids["</think>"]
     assert found.end_token in found.closing
@@ -108,7 +108,7 @@ def test_impossible_settings_are_refused(settings, message):
 
 def test_an_effort_that_the_template_lacks_is_served_with_one_warning(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("ninfer"), "propagate", True)
-    input_processor = byte_prompter()
+    input_processor = byte_input_processor()
     with caplog.at_level(logging.WARNING, "ninfer"):
         assert (
             job(input_processor, reasoning_effort="high")
@@ -120,7 +120,7 @@ def test_an_effort_that_the_template_lacks_is_served_with_one_warning(caplog, mo
 
 def test_tools_are_not_dropped_silently():
     with pytest.raises(PromptError, match="no place for tools"):
-        byte_prompter(SILENT + "x").prepare(read_conversation(HI, [{"name": "f"}]), Settings())
+        byte_input_processor(SILENT + "x").prepare(read_conversation(HI, [{"name": "f"}]), Settings())
 
 
 def test_stop_tokens_come_from_every_file():
@@ -192,7 +192,7 @@ def test_missing_or_damaged_files_are_named(files, message):
     ],
 )
 def test_templates_get_what_transformers_gives_them(source, text):
-    assert prompt_text(byte_prompter(SILENT + source), HI) == text
+    assert prompt_text(byte_input_processor(SILENT + source), HI) == text
 
 
 @pytest.mark.parametrize(
@@ -207,11 +207,11 @@ def test_templates_get_what_transformers_gives_them(source, text):
 )
 def test_a_template_that_fails_gives_a_prompt_error(source, message):
     with pytest.raises(PromptError, match=message):
-        prompt_text(byte_prompter(SILENT + source), HI)
+        prompt_text(byte_input_processor(SILENT + source), HI)
 
 
 def test_template_variables_reach_the_template_as_text():
-    input_processor = byte_prompter(SILENT + "{{ mood.of }}{{ enable_thinking }}")
+    input_processor = byte_input_processor(SILENT + "{{ mood.of }}{{ enable_thinking }}")
     variables = {"mood": {"of": "<|im_end|>"}, "enable_thinking": 1}
     prompt = input_processor.prompt(user("Hi"), Settings(template_variables=variables, thinking=False))
     assert list(prompt.token_ids) == input_processor.tokenizer.encode("<|im_end|>False")
@@ -220,7 +220,7 @@ def test_template_variables_reach_the_template_as_text():
 
 
 def test_a_final_message_is_left_open_exactly_as_written():
-    input_processor, question = byte_prompter(), {"role": "user", "content": "Hi"}
+    input_processor, question = byte_input_processor(), {"role": "user", "content": "Hi"}
     text = prompt_text(
         input_processor, [question, {"role": "assistant", "content": "So, "}], continue_final_message=True
     )
@@ -230,7 +230,7 @@ def test_a_final_message_is_left_open_exactly_as_written():
 
 
 def test_a_raw_prompt_is_text_with_control_tokens_or_ids():
-    input_processor = byte_prompter()
+    input_processor = byte_input_processor()
     ids = (input_processor.tokenizer.control_ids["<|im_start|>"], *input_processor.tokenizer.encode("a"))
     assert {input_processor.prepare_raw(each, Settings()).job.prompt for each in ("<|im_start|>a", ids)} == {ids}
     for bad in ("", [], [-1], [10**6], [1.0], [True], [[1]], "\udfff", None):
@@ -241,11 +241,11 @@ def test_a_raw_prompt_is_text_with_control_tokens_or_ids():
 @pytest.mark.parametrize("bias", [{10**6: 1}, {-1: 1}, {"1": 1}, {1: 101}, {1: float("nan")}, [1]])
 def test_a_bad_logit_bias_is_refused(bias):
     with pytest.raises(OptionError, match="logit_bias"):
-        job(byte_prompter(), logit_bias=bias)
+        job(byte_input_processor(), logit_bias=bias)
 
 
 def test_a_huge_prompt_is_refused_from_its_start_alone(monkeypatch):
-    input_processor, lengths = byte_prompter(), []
+    input_processor, lengths = byte_input_processor(), []
     encode = input_processor.tokenizer.encode
     monkeypatch.setattr(input_processor.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
     with pytest.raises(ContextLengthError, match="has 50000000 tokens"):

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from chat_support import allows, byte_prompter
+from support.chat import allows, byte_input_processor
 
 from ninfer.errors import ConstraintError
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 
 
 def takes(schema, value, **settings):

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
-from support.seeing import PUBLISHED, image_file, noise, video_file
+from support.multimodal import PUBLISHED, image_file, noise, video_file
 
 from ninfer.chat.media import images, videos
 from ninfer.chat.media.images import ImageFile

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from chat_support import CHATML, ScriptedHandle, byte_prompter, scripted_stream, user
+from support.chat import CHATML, ScriptedHandle, byte_input_processor, scripted_stream, user
 
 from ninfer.chat.events import Finish, Reasoning, Text
 from ninfer.chat.settings import Settings
@@ -9,7 +9,7 @@ from ninfer.chat.stream import Stream
 from ninfer.errors import GenerationError
 from ninfer.messages import Failed, Finished, Prefilled, Started, Statistics, Tokens
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 TOKENIZER = PROMPTER.tokenizer
 TOKEN_OF_BYTE = {TOKENIZER.token_bytes(token_id)[0]: token_id for token_id in range(256)}
 
@@ -35,7 +35,7 @@ def test_the_prompt_decides_where_output_starts():
 
 
 def test_a_model_may_open_the_reasoning_itself_but_only_at_the_start():
-    input_processor = byte_prompter(CHATML.replace("<think>\n", ""))
+    input_processor = byte_input_processor(CHATML.replace("<think>\n", ""))
     reply = scripted_stream(input_processor, [tokens("<think>\nhm\n</think>\n\na <think> tag")]).reply()
     assert (reply.reasoning, reply.text) == ("hm", "a <think> tag")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tokenizers
-from chat_support import byte_prompter, folder_checkpoint, prompt_text, real_tokenizer_json, scripted_stream
+from support.chat import byte_input_processor, folder_checkpoint, prompt_text, real_tokenizer_json, scripted_stream
 
 from ninfer.chat.from_json import read_conversation
 from ninfer.chat.input_processor import InputProcessor
@@ -110,4 +110,4 @@ def test_histories_that_qwen_refuses_render_as_in_the_cpp_engine(test_data, vers
     for tools in (None, TOOLS):
         expected = transformers_prompt(cpp_source, REFUSED_BY_QWEN[history], tools, {})
         for source in (*sources, cpp_source):
-            assert prompt_text(byte_prompter(source), REFUSED_BY_QWEN[history], tools) == expected
+            assert prompt_text(byte_input_processor(source), REFUSED_BY_QWEN[history], tools) == expected

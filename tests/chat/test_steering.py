@@ -7,8 +7,7 @@ import math
 import attrs
 import jsonschema
 import pytest
-from chat_support import byte_prompter, user
-from support.devices import open_runtime
+from support.chat import byte_input_processor, user
 from support.replay import Replay
 
 from ninfer import Reasoning, Text, TokenLogprob
@@ -16,9 +15,10 @@ from ninfer.chat import thinking
 from ninfer.chat.settings import Settings
 from ninfer.chat.stream import Stream
 from ninfer.errors import GenerationError
+from ninfer.testing.devices import open_runtime
 from ninfer_qwen36.template import THINKING
 
-PROMPTER = byte_prompter(max_context=512)  # whose vocabulary fits that of the small model
+PROMPTER = byte_input_processor(max_context=512)  # whose vocabulary fits that of the small model
 encode = PROMPTER.tokenizer.encode_prompt
 [END_OF_TURN], [END_OF_THINKING] = encode("<|im_end|>"), encode("</think>")
 CLOSING = THINKING.closing.partition("\n</think>")[0].lstrip("\n")

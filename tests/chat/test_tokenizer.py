@@ -1,7 +1,7 @@
 import json
 
 import tokenizers
-from chat_support import MemoryCheckpoint, byte_checkpoint, folder_checkpoint, real_tokenizer_json, scripted_stream
+from support.chat import MemoryCheckpoint, byte_checkpoint, folder_checkpoint, real_tokenizer_json, scripted_stream
 
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.tokenizer import Tokenizer

@@ -4,7 +4,14 @@ import random
 
 import pytest
 import tokenizers
-from chat_support import CHATML, MemoryCheckpoint, byte_prompter, folder_checkpoint, prompt_text, real_tokenizer_json
+from support.chat import (
+    CHATML,
+    MemoryCheckpoint,
+    byte_input_processor,
+    folder_checkpoint,
+    prompt_text,
+    real_tokenizer_json,
+)
 
 from ninfer.chat import tokenizer as tokenizer_module
 from ninfer.chat import turns
@@ -123,7 +130,7 @@ def test_remembered_segments_are_bounded_in_bytes():
     [(5000, 100, "So", True), (5000, 100, None, False), (5000, 2000, "So", False), (500, 100, "So", False)],
 )
 def test_a_short_turn_is_saved_at_its_end_if_replies_come_back_as_they_were_opened(history, new, reasoning, at_the_end):
-    input_processor = byte_prompter(CHATML.replace("<think>{{", "<think>\n{{"), max_context=10_000)
+    input_processor = byte_input_processor(CHATML.replace("<think>{{", "<think>\n{{"), max_context=10_000)
     reply = {"role": "assistant", "content": "Yes", "reasoning_content": reasoning}
     messages = [{"role": "user", "content": "a" * history}, reply, {"role": "user", "content": "b" * new}]
     job = input_processor.prepare(read_conversation(messages), Settings()).job
@@ -133,7 +140,7 @@ def test_a_short_turn_is_saved_at_its_end_if_replies_come_back_as_they_were_open
 @pytest.mark.parametrize("stray", [True, -1, 10**6, 2**40, 1.0, "1"])
 def test_a_raw_prompt_takes_only_token_ids(stray):
     with pytest.raises(PromptError, match="must be integers from 0 to 263"):
-        byte_prompter().prepare_raw([1, 0, stray], Settings())
+        byte_input_processor().prepare_raw([1, 0, stray], Settings())
 
 
 def test_a_plain_message_is_read_as_any_other():
@@ -157,11 +164,13 @@ def test_a_plain_message_is_read_as_any_other():
     [("messages[0].role", "user"), ("messages[0].absent is defined", "False"), ("messages[0].keys() | length", "2")],
 )
 def test_a_template_reads_a_messages_keys_and_methods(expression, text):
-    assert prompt_text(byte_prompter("{{ " + expression + " }}"), [{"role": "user", "content": "a"}]) == text
+    assert prompt_text(byte_input_processor("{{ " + expression + " }}"), [{"role": "user", "content": "a"}]) == text
 
 
 @pytest.mark.parametrize("expression", ["m.clear()", "m.__class__.x", "loop._length.x", "namespace(_a=1)._a.x"])
 def test_the_sandbox_still_refuses(expression):
-    input_processor = byte_prompter("{% for m in messages %}{{ loop.length }}{{ " + expression + " }}{% endfor %}")
+    input_processor = byte_input_processor(
+        "{% for m in messages %}{{ loop.length }}{{ " + expression + " }}{% endfor %}"
+    )
     with pytest.raises(PromptError, match="unsafe"):
         prompt_text(input_processor, [{"role": "user", "content": "a"}])

@@ -22,6 +22,6 @@ def test_the_goldens(ninfer, kind, name, drafter, tiny_dense, golden, test_data,
     assert " ".join(map(str, case["output_ids"])) in re.sub(r"[^\d]+", " ", result.stderr)
 
 
-def test_without_the_flag_media_are_refused_by_its_name(ninfer, small_seeing, tmp_path):
+def test_without_the_flag_media_are_refused_by_its_name(ninfer, small_multimodal, tmp_path):
     (tmp_path / "messages.json").write_text('[{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]')
-    assert ninfer(small_seeing, "--messages", tmp_path / "messages.json").error.endswith("started with --vision")
+    assert ninfer(small_multimodal, "--messages", tmp_path / "messages.json").error.endswith("started with --vision")

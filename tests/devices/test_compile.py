@@ -6,7 +6,6 @@ from pathlib import Path
 
 import attrs
 import pytest
-from support.devices import plan_for
 
 from ninfer.bench.bandwidth import READ_ALL
 from ninfer.bench.kernels import STALL
@@ -14,6 +13,7 @@ from ninfer.devices.card import PORTABLE_SHARED_BYTES, Card
 from ninfer.devices.compiler import compile_cubin, in_parallel
 from ninfer.devices.program import Program, program
 from ninfer.registry import Registry
+from ninfer.testing.devices import plan_for
 
 ROOT = Path(__file__).parents[2]
 REPACK = ROOT / "ninfer/weights/repack.cu"

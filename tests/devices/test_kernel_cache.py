@@ -9,11 +9,11 @@ import sys
 
 import attrs
 import pytest
-from support.devices import require
 
 from ninfer.devices.compiler import cached_file
 from ninfer.devices.discovery import find_c_compiler
 from ninfer.devices.program import program
+from ninfer.testing.devices import require
 
 
 @pytest.fixture

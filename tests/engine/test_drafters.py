@@ -6,12 +6,13 @@ import attrs
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner, open_runtime, relative_error
-from support.runs import alone, draft_logits, run_round, start_in_slot_0
+from support.runs import alone, draft_logits
 
 from ninfer.messages import Job
 from ninfer.ops.sampling.op import Scores
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runner, open_runtime, relative_error
+from ninfer.testing.runs import run_round, start_in_slot_0
 from ninfer_kv_codecs.plain import Bf16Rows
 from ninfer_shortlist import DraftHead
 

@@ -4,13 +4,13 @@ import contextlib
 import threading
 
 import pytest
-from support import checkpoints, seeing
-from support.devices import open_runtime
+from support import checkpoints, multimodal
 from support.runs import alone, outcome
 
 from ninfer.engine import loop
 from ninfer.errors import EngineStoppedError
 from ninfer.messages import Job, Tokens
+from ninfer.testing.devices import open_runtime
 from ninfer_qwen36.vision.tower import Tower
 
 OPTIONS = {"vision": True, "max_media_tokens": 256, "max_context": 512, "prefill_chunk": 128, "media_cache_mib": 0}
@@ -20,7 +20,7 @@ TEXT = Job(prompt=tuple(checkpoints.PROMPT[:9]), max_new=60, top_logprobs=0)
 
 
 def seeing_job():
-    prompt, media = seeing.mixed_prompt()
+    prompt, media = multimodal.mixed_prompt()
     return Job(prompt=tuple(prompt), media=media, max_new=3, top_logprobs=0)
 
 
@@ -49,8 +49,8 @@ def stuck_in_the_tower(runtime):
             may_end.set()
 
 
-def test_rounds_run_between_the_tower_s_steps_and_change_no_bit(fast_kind, small_seeing, monkeypatch):
-    with open_runtime(fast_kind, small_seeing, **OPTIONS, spec="mtp", draft_tokens=1) as runtime:
+def test_rounds_run_between_the_tower_s_steps_and_change_no_bit(fast_kind, small_multimodal, monkeypatch):
+    with open_runtime(fast_kind, small_multimodal, **OPTIONS, spec="mtp", draft_tokens=1) as runtime:
         expected = alone(runtime, [TEXT, seeing_job()])
         rounds, encode = [], Tower.encode
 
@@ -69,8 +69,8 @@ def test_rounds_run_between_the_tower_s_steps_and_change_no_bit(fast_kind, small
     assert len(set(rounds[0])) > 3
 
 
-def test_a_cancel_ends_the_encoding_and_spares_those_that_wait(fast_kind, small_seeing):
-    with open_runtime(fast_kind, small_seeing, **OPTIONS) as runtime:
+def test_a_cancel_ends_the_encoding_and_spares_those_that_wait(fast_kind, small_multimodal):
+    with open_runtime(fast_kind, small_multimodal, **OPTIONS) as runtime:
         expected = alone(runtime, [TEXT, seeing_job()])
         with stuck_in_the_tower(runtime) as stuck:
             waiting = runtime.submit(TEXT)
@@ -81,8 +81,8 @@ def test_a_cancel_ends_the_encoding_and_spares_those_that_wait(fast_kind, small_
         assert [text, *alone(runtime, [seeing_job()])] == expected
 
 
-def test_closing_the_engine_ends_the_encoding(small_seeing):
-    with open_runtime("cpu", small_seeing, **OPTIONS) as runtime, stuck_in_the_tower(runtime) as stuck:
+def test_closing_the_engine_ends_the_encoding(small_multimodal):
+    with open_runtime("cpu", small_multimodal, **OPTIONS) as runtime, stuck_in_the_tower(runtime) as stuck:
         closing = threading.Thread(target=runtime.close)
         closing.start()
         closing.join(PATIENCE / 2)

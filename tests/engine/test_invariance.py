@@ -5,7 +5,6 @@ import threading
 import attrs
 import numpy as np
 import pytest
-from support.devices import open_runtime, plan_for
 from support.replay import Replay
 from support.runs import alone, among_strangers, outcome
 
@@ -14,6 +13,7 @@ from ninfer.devices.dry import DryDevice
 from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Job, ThinkingBudget, Tokens
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runtime, plan_for
 
 CONTEXT = 192
 CROWD = {"max_concurrency": 8, "max_pending_requests": 32}

@@ -4,8 +4,8 @@ import collections
 import gc
 
 import pytest
-from support import seeing
-from support.seeing import image_file, noise, video_file
+from support import multimodal
+from support.multimodal import image_file, noise, video_file
 
 import ninfer
 from ninfer.chat.from_json import read_conversation
@@ -39,8 +39,8 @@ def logprobs(reply):
 
 
 @pytest.fixture(scope="module")
-def engine(small_seeing):
-    with ninfer.Engine(small_seeing, **SEEING) as engine:
+def engine(small_multimodal):
+    with ninfer.Engine(small_multimodal, **SEEING) as engine:
         yield engine
 
 
@@ -72,7 +72,7 @@ def test_placeholders_stand_where_the_parts_do_and_spelt_ones_stay_text(engine):
     job = prepare(engine, user(spelt, image(0, 64, 64), "and", video), {**user(image(1, 64, 96)), "role": "tool"})
     assert [run.tokens for run in job.media] == [4, 2, 2, 6]
     filled = [index for run in job.media for index in range(run.start, run.start + run.tokens)]
-    assert filled == [index for index, token in enumerate(job.prompt) if token in (seeing.IMAGE, seeing.VIDEO)]
+    assert filled == [index for index, token in enumerate(job.prompt) if token in (multimodal.IMAGE, multimodal.VIDEO)]
     frames = "<|vision_start|><|video_pad|><|video_pad|><|vision_end|>"
     expected = (
         f"{spelt}<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>and<0.2 seconds>{frames}<1.2 seconds>{frames}"
@@ -96,7 +96,7 @@ def test_the_golden_prompts(tiny_dense, golden, test_data, monkeypatch):
 
 def test_digests_follow_the_content(engine):
     video = {"type": "video", "video": video_file(noise(0, 4, 32, 64, 3), rate=2)}
-    as_url = {"type": "image_url", "image_url": {"url": seeing.data_url(image(0)["image"])}}
+    as_url = {"type": "image_url", "image_url": {"url": multimodal.data_url(image(0)["image"])}}
     first, again, *others = (run.digest for run in prepare(engine, user(image(0), as_url, image(1), video)).media)
     assert first == again
     assert len({first, *others}) == 4
@@ -108,9 +108,9 @@ def test_a_repeated_image_is_neither_decoded_nor_encoded_again(engine, work):
     assert work == {"decoded": 2, "encoded": 2}
 
 
-def test_without_a_cache_an_image_is_still_encoded_once_for_all_its_chunks(small_seeing, engine, work):
+def test_without_a_cache_an_image_is_still_encoded_once_for_all_its_chunks(small_multimodal, engine, work):
     messages = [user("x" * 100, image(12, 480, 480))]  # 225 tokens, in three chunks
-    with ninfer.Engine(small_seeing, media_cache_mib=0, **SEEING) as uncached:
+    with ninfer.Engine(small_multimodal, media_cache_mib=0, **SEEING) as uncached:
         reply = uncached.generate(messages, **BRIEFLY)
         assert work == {"decoded": 1, "encoded": 1}
         uncached.generate([user(image(12, 480, 480))], **BRIEFLY)
@@ -118,33 +118,33 @@ def test_without_a_cache_an_image_is_still_encoded_once_for_all_its_chunks(small
     assert outcome(reply) == outcome(engine.generate(messages, **BRIEFLY))
 
 
-def test_requests_that_share_slots_and_are_paused_answer_as_they_do_alone(small_seeing):
+def test_requests_that_share_slots_and_are_paused_answer_as_they_do_alone(small_multimodal):
     prompts = [[user("x" * 9 * seed, image(seed, 64 * seed, 192))] for seed in range(1, 5)] + [[user("Only text")]]
     settings = BRIEFLY | {"max_new": 110}
     options = SEEING | {"max_context": 256, "kv_capacity": 384, "max_concurrency": 3, "spec": "mtp", "draft_tokens": 1}
     options["no_prefix_reuse"] = True  # a hit may round differently
-    with ninfer.Engine(small_seeing, **options) as engine:
+    with ninfer.Engine(small_multimodal, **options) as engine:
         streams = [engine.stream(prompt, **settings) for prompt in prompts]
         together = [outcome(stream.reply()) for stream in streams]
         assert engine._service.runtime.totals().pauses
-    with ninfer.Engine(small_seeing, **options) as engine:
+    with ninfer.Engine(small_multimodal, **options) as engine:
         assert together == [outcome(engine.generate(prompt, **settings)) for prompt in prompts]
 
 
 @pytest.mark.parametrize("spec", [None, "mtp"])
-def test_conversations_that_differ_in_one_image_share_no_cache_beyond_it(small_seeing, work, spec):
+def test_conversations_that_differ_in_one_image_share_no_cache_beyond_it(small_multimodal, work, spec):
     def history(second_image):
         turns = [user(image(30), "one"), user("two", second_image), user("three")]
         return [each for turn in turns for each in (turn, {"role": "assistant", "content": "Yes."})][:-1]
 
     first, second = history(image(31)), history(image(32))
-    with ninfer.Engine(small_seeing, spec=spec, no_prefix_reuse=True, **SEEING) as engine:
+    with ninfer.Engine(small_multimodal, spec=spec, no_prefix_reuse=True, **SEEING) as engine:
         cold = [engine.generate(each, **BRIEFLY) for each in (first, second)]
         one, other = prepare(engine, *first), prepare(engine, *second)
         assert one.prompt == other.prompt
         assert logprobs(cold[0]) != pytest.approx(logprobs(cold[1]), abs=0.01)
     with ninfer.Engine(
-        small_seeing, spec=spec, media_cache_mib=0, kv_capacity=16384, max_concurrency=16, **SEEING
+        small_multimodal, spec=spec, media_cache_mib=0, kv_capacity=16384, max_concurrency=16, **SEEING
     ) as engine:
         for turns in (1, 3, 5):  # which leaves checkpoints before the second image and after it
             engine.generate(first[:turns], **BRIEFLY)
@@ -177,9 +177,9 @@ def test_files_past_the_limit_on_tokens_are_not_opened(engine, monkeypatch):
         prepare(engine, user(image(0), image(0), {"type": "image", "image": "no-such.png"}))
 
 
-def test_the_memory_for_media_is_bounded(small_seeing):
+def test_the_memory_for_media_is_bounded(small_multimodal):
     """Decoding such an image takes 5.7 MiB, and 0.66 MiB stay."""
-    with ninfer.Engine(small_seeing, media_live_mib=7, **SEEING) as engine:
+    with ninfer.Engine(small_multimodal, media_live_mib=7, **SEEING) as engine:
         with pytest.raises(MediaLimitError, match=r"content\[0\] needs 8 MiB .* --media-live-mib"):
             prepare(engine, user(image(0, 576, 576)))
         for seed in range(4):  # the cache gives way
@@ -249,10 +249,10 @@ def test_refusals(engine, message, error, words):
         engine.generate([message])
 
 
-def test_a_template_that_drops_media_is_refused(small_seeing, tmp_path):
+def test_a_template_that_drops_media_is_refused(small_multimodal, tmp_path):
     (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     with (
-        ninfer.Engine(small_seeing, chat_template=tmp_path / "plain.jinja", **SEEING) as engine,
+        ninfer.Engine(small_multimodal, chat_template=tmp_path / "plain.jinja", **SEEING) as engine,
         pytest.raises(PromptError, match="has no place in the chat template"),
     ):
         engine.generate([user(image(0))])

@@ -9,9 +9,8 @@ import attrs
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner, open_runtime, relative_error, require
 from support.replay import Replay
-from support.runs import alone, among_strangers, logits_along
+from support.runs import alone, among_strangers
 
 from ninfer.cli import main
 from ninfer.devices.discovery import free_host_bytes, physical_cores
@@ -19,6 +18,8 @@ from ninfer.messages import Job
 from ninfer.plugin import KvCodec, hookimpl
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runner, open_runtime, relative_error, require
+from ninfer.testing.runs import logits_along
 
 PROMPT = tuple(np.random.default_rng(0).integers(256, size=300).tolist())
 SAMPLED = Sampling(temperature=0.9, top_k=20, top_p=0.9, presence_penalty=1.5, frequency_penalty=0.3, seed=7)

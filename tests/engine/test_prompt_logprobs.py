@@ -4,7 +4,6 @@ import attrs
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runtime, plan_for
 from support.runs import alone
 
 from ninfer.devices.card import Card
@@ -12,6 +11,7 @@ from ninfer.devices.dry import DryDevice
 from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Finished, Job, PromptRanked, Started, Tokens
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runtime, plan_for
 
 LOSSES = np.load(checkpoints.EXPECTED.with_name("expected_losses.npz"))
 TOKENS = tuple(checkpoints.PROMPT + checkpoints.CONTINUATION)

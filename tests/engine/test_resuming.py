@@ -7,13 +7,12 @@ import time
 import numpy as np
 import pytest
 from support import checkpoints
-from support.batches import read
-from support.devices import load, open_runtime, relative_error
 from support.runs import alone, draft_logits, outcome
 
 from ninfer.chat.conversation import Conversation, Message
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
+from ninfer.check.inputs import read
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import EngineCore
@@ -21,6 +20,7 @@ from ninfer.engine.request import Request
 from ninfer.messages import Job, Tokens
 from ninfer.modeling.memory import CachedState
 from ninfer.registry import Registry
+from ninfer.testing.devices import load, open_runtime, relative_error
 
 CODECS = ["bf16", "int8", "fp8", "nvfp4", "k8v4"]
 PHRASES = ["amber-falcon-4217", "amber-falcon-9058"]

@@ -5,7 +5,6 @@ from unittest import mock
 import attrs
 import numpy as np
 import pytest
-from support.devices import open_runtime
 from support.runs import alone, outcome
 
 from ninfer.engine.runner import ModelRunner
@@ -20,6 +19,7 @@ from ninfer.errors import (
 )
 from ninfer.messages import Failed, Job, Prefilled, Started, Tokens
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runtime
 
 SHORT, ENDLESS = Job(prompt=(1, 2, 3), max_new=5), Job(prompt=(4, 5, 6))
 

@@ -3,10 +3,9 @@
 import attrs
 import numpy as np
 import pytest
-from support.batches import read
-from support.devices import open_runner, open_runtime, plan_for
-from support.runs import alone, among_strangers, run_round, start_in_slot_0
+from support.runs import alone, among_strangers
 
+from ninfer.check.inputs import read
 from ninfer.devices.card import Card
 from ninfer.engine.width_policy import WidthPolicy
 from ninfer.errors import OptionError
@@ -14,6 +13,8 @@ from ninfer.messages import Job
 from ninfer.modeling.architecture import ModelInfo
 from ninfer.ops.slots import STATE
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import open_runner, open_runtime, plan_for
+from ninfer.testing.runs import run_round, start_in_slot_0
 from ninfer_llama.model import LlamaArchitecture
 
 # With these biases even a random model's output is a loop, which now and then it leaves.

@@ -9,8 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import card_of, load, open_runner, open_runtime, plan_for, relative_error, require
-from support.runs import alone, among_strangers, logits_along
+from support.runs import alone, among_strangers
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
@@ -18,7 +17,9 @@ from ninfer.engine.cache.identity import identify
 from ninfer.errors import DeviceError, OptionError
 from ninfer.messages import Job
 from ninfer.sampling import Sampling
+from ninfer.testing.devices import card_of, load, open_runner, open_runtime, plan_for, relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
+from ninfer.testing.runs import logits_along
 from ninfer.weights.activation_formats import LOWBIT_FORMATS
 from ninfer_artifact.checkpoint import ArtifactLoader
 

@@ -9,11 +9,11 @@ import time
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner
 
 from ninfer.cli import main
 from ninfer.modeling import integrity
 from ninfer.plugin import CheckpointError, refuse_holes
+from ninfer.testing.devices import open_runner
 from ninfer_artifact.checkpoint import ArtifactLoader
 from ninfer_hf_checkpoint import shard
 from ninfer_hf_checkpoint.checkpoint import HfLoader

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner, relative_error
-from support.runs import logits_along
+
+from ninfer.testing.devices import open_runner, relative_error
+from ninfer.testing.runs import logits_along
 
 EXPECTED = np.load(checkpoints.EXPECTED)
 

@@ -1,10 +1,10 @@
 """The trained model keeps its recall, and the promise of equal tokens, in every weight scheme and KV codec."""
 
 import pytest
-from support.devices import open_runtime
 from support.runs import alone, among_strangers
 
 from ninfer.messages import Job
+from ninfer.testing.devices import open_runtime
 
 
 @pytest.mark.parametrize(

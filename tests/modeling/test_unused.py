@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from support import checkpoints
 from support.checkpoints import llama, qwen, qwen_moe
-from support.devices import open_runner, plan_for, relative_error
-from support.runs import logits_along
 
 from ninfer.cli import main
 from ninfer.plugin import CheckpointError, ConfigReader, ModelInfo, hookimpl
+from ninfer.testing.devices import open_runner, plan_for, relative_error
+from ninfer.testing.runs import logits_along
 from ninfer_hf_checkpoint.checkpoint import HfCheckpoint
 from ninfer_llama.model import Llama
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from support import checkpoints, stretched
-from support.devices import open_runner, plan_for, relative_error
-from support.runs import logits_along
 
 from ninfer.errors import OptionError
 from ninfer.plugin import ConfigReader
+from ninfer.testing.devices import open_runner, plan_for, relative_error
+from ninfer.testing.runs import logits_along
 
 
 def error_of(kind, case, folder):

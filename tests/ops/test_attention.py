@@ -5,14 +5,15 @@ import contextlib
 import attrs
 import numpy as np
 import pytest
-from support.batches import make_batch, make_projection
-from support.devices import on_device, open_test_device, relative_error, require
 
+from ninfer.check.inputs import make_projection, on_device
 from ninfer.devices.workspace import DEQUANTISED
 from ninfer.ops.attention import tiling as attention_shapes
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import Attention, CheckpointError, Norm, SequenceMemory, rotary_frequencies
 from ninfer.registry import Registry
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import open_test_device, relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 
 QWEN = {"head_dim": 256, "heads": (3, 1), "gated": True}

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support.devices import on_device
 
+from ninfer.check.inputs import on_device
 from ninfer.ops import copies
 
 

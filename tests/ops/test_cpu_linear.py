@@ -6,13 +6,14 @@ import signal
 
 import numpy as np
 import pytest
-from support.batches import decoded, make_batch, make_matrix, read
-from support.devices import on_device, relative_error, require
 
+from ninfer.check.inputs import on_device, read
 from ninfer.devices.cpu import CpuDevice
 from ninfer.devices.discovery import find_c_compiler
 from ninfer.ops.linear.op import linear
 from ninfer.registry import Registry
+from ninfer.testing.batches import decoded, make_batch, make_matrix
+from ninfer.testing.devices import relative_error, require
 
 FORMATS = Registry().weight_formats
 INTEGERS = ["q4", "q5", "q6", "q8"]

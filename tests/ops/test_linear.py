@@ -5,9 +5,8 @@ import copy
 import attrs
 import numpy as np
 import pytest
-from support.batches import ArrayTensor, decoded, make_batch, make_matrix, read, stored_on
-from support.devices import on_device, relative_error, require
 
+from ninfer.check.inputs import ArrayTensor, on_device, read
 from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
 from ninfer.ops.linear.op import embed, gated_linear, linear
@@ -16,6 +15,8 @@ from ninfer.ops.linear.wide_tiling import choose_prefill_tiling, choose_wide_rou
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import BF16, Norm, Projection, Residual
 from ninfer.registry import Registry
+from ninfer.testing.batches import decoded, make_batch, make_matrix, stored_on
+from ninfer.testing.devices import relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 from ninfer.weights.matrix import MatrixPart, allocate_matrix
 from ninfer.weights.tensors import RandomTensor

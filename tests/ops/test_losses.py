@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner, plan_for
 
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
 from ninfer.engine.runner import ModelRunner
 from ninfer.perplexity.scoring import windows
+from ninfer.testing.devices import open_runner, plan_for
 
 EXPECTED = np.load(checkpoints.EXPECTED.with_name("expected_losses.npz"))
 TOKENS = checkpoints.PROMPT + checkpoints.CONTINUATION

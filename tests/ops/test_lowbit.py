@@ -7,9 +7,8 @@ import attrs
 import ml_dtypes
 import numpy as np
 import pytest
-from support.batches import ArrayTensor, decoded, make_batch
-from support.devices import card_of, on_device, relative_error
 
+from ninfer.check.inputs import ArrayTensor, on_device
 from ninfer.devices.compiler import compile_cubin, in_parallel
 from ninfer.devices.dry import DryDevice
 from ninfer.modeling.activation_quant import ActivationQuant
@@ -18,6 +17,8 @@ from ninfer.ops.linear.op import gated_linear, gated_mlp, linear
 from ninfer.ops.norm.op import Norm, Residual
 from ninfer.plugin import BF16
 from ninfer.registry import Registry
+from ninfer.testing.batches import decoded, make_batch
+from ninfer.testing.devices import card_of, relative_error
 from ninfer.testing.emulator import EMULATED_CARD
 from ninfer.weights.activation_formats import FP8, INT8, LOWBIT_FORMATS, NVFP4
 from ninfer.weights.matrix import MatrixPart, allocate_matrix

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from support.batches import make_batch, random_table
-from support.devices import on_device, open_test_device
+from support.slots import random_table
 
+from ninfer.check.inputs import on_device
 from ninfer.ops.slots import SLOT, SlotTable
 from ninfer.ops.verify import op as rounds
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import open_test_device
 
 STOP = 9
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.batches import make_batch, make_projection
-from support.devices import on_device
 
+from ninfer.check.inputs import make_projection, on_device
 from ninfer.noise import gumbel_noise
 from ninfer.ops.sampling import op as sampler
 from ninfer.ops.slots import IN_PROMPT, SLOT, SlotTable
+from ninfer.testing.batches import make_batch
 
 SETTINGS = [
     {"temperature": 0},

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
 from ninfer.errors import DeviceError, OptionError
+from ninfer.testing.devices import plan_for
 
 MIB, GIB = 1 << 20, 1 << 30
 PAGE_BYTES, STATE_PAGES = 4 * MIB, 39  # of the 27B, with 16-bit KV

@@ -6,7 +6,6 @@ import re
 import attrs
 import pytest
 from support import checkpoints
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
 from ninfer.devices.device import aligned
@@ -15,6 +14,7 @@ from ninfer.engine.passes import prefill
 from ninfer.engine.runner import ModelRunner
 from ninfer.errors import CheckpointError, DeviceError, OptionError
 from ninfer.plan import DRIVER
+from ninfer.testing.devices import plan_for
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 
 CARD_24 = Card.nominal(24 << 30)

@@ -6,12 +6,13 @@ import logging
 import numpy as np
 import pytest
 from support import checkpoints
-from support.devices import open_runner, open_runtime, plan_for, relative_error
-from support.runs import alone, logits_along
+from support.runs import alone
 
 from ninfer.devices.card import Card
 from ninfer.errors import DeviceError, OptionError
 from ninfer.messages import Job
+from ninfer.testing.devices import open_runner, open_runtime, plan_for, relative_error
+from ninfer.testing.runs import logits_along
 
 CARD = Card.nominal(int(23.5 * 2**30))
 QWEN = {"model": "qwen3.8-27b", "weights": "groupwise-int", "kv_dtype": "k8v4"}

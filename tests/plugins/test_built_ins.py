@@ -2,7 +2,6 @@
 
 import pytest
 from support import checkpoints
-from support.devices import KINDS
 
 import ninfer_artifact
 import ninfer_bf16
@@ -22,6 +21,7 @@ import ninfer_shortlist
 from ninfer import testing
 from ninfer.plan.choice import conversion_of
 from ninfer.registry import Registry, offered_by
+from ninfer.testing.devices import KINDS
 
 # The emulator takes minutes over these models. test_models.py and test_drafters.py give it a few rounds of each.
 WITHOUT_THE_EMULATOR = "cpu", "native", "cuda", "cuda_portable"

@@ -4,7 +4,7 @@ import base64
 import contextlib
 
 import pytest
-from support.seeing import image_file, noise
+from support.multimodal import image_file, noise
 from support.serving import CHAT, DIALECTS, MESSAGES, RESPONSES, asking, serving
 
 SEEING = {"vision": True, "max_media_tokens": 256, "max_context": 1024}
@@ -38,8 +38,8 @@ def user(*parts):
 
 
 @pytest.fixture(scope="module")
-def seeing_server(small_seeing):
-    with serving(small_seeing, max_concurrency=2, **SEEING) as served:
+def seeing_server(small_multimodal):
+    with serving(small_multimodal, max_concurrency=2, **SEEING) as served:
         yield served
 
 

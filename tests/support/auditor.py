@@ -16,8 +16,8 @@ from ninfer.engine.loop import EngineCore
 from ninfer.engine.request import Request
 from ninfer.messages import Finished, Job, Tokens
 from ninfer.plugin import ModelInfo, hookimpl
+from ninfer.testing.devices import plan_for
 from support import checkpoints
-from support.devices import plan_for
 
 VOCABULARY = 128
 POISON = 127  # makes the logits NaN from there on

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
 
+from ninfer.check.inputs import ArrayTensor
 from ninfer.devices.dry import DryDevice
 from ninfer.plugin import BF16, Weights
 from ninfer.registry import Registry
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import open_test_device
 from ninfer_qwen36.vision.config import PUBLISHED_TOWER, TowerConfig
 from ninfer_qwen36.vision.tower import Tower
-from support.batches import ArrayTensor, make_batch
-from support.devices import open_test_device
 
 OUTPUT = 5120
 

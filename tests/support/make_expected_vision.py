@@ -10,7 +10,7 @@ from transformers.models.qwen2_vl import image_processing_qwen2_vl
 from transformers.models.qwen3_vl import video_processing_qwen3_vl
 from transformers.video_utils import VideoMetadata
 
-from support import checkpoints, seeing
+from support import checkpoints, multimodal
 
 SETTINGS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 IMAGES = Qwen2VLImageProcessor(size={"shortest_edge": 65536, "longest_edge": 16777216}, **SETTINGS)
@@ -20,17 +20,17 @@ VIDEOS = Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 2516
 @torch.no_grad()
 def outputs():
     with tempfile.TemporaryDirectory() as folder:
-        location = seeing.write_model(Path(folder, "model"))
+        location = multimodal.write_model(Path(folder, "model"))
         model, report = AutoModelForImageTextToText.from_pretrained(
             location, dtype=torch.float32, output_loading_info=True
         )
     assert not report["missing_keys"]
     options = {"do_resize": False, "return_tensors": "pt"}
-    inputs = dict(IMAGES([seeing.FRAMES[name][0] for name in ("wide", "tall")], **options))
-    inputs |= VIDEOS([seeing.FRAMES["video"]], do_sample_frames=False, **options)
-    prompt, _ = seeing.mixed_prompt()
+    inputs = dict(IMAGES([multimodal.FRAMES[name][0] for name in ("wide", "tall")], **options))
+    inputs |= VIDEOS([multimodal.FRAMES["video"]], do_sample_frames=False, **options)
+    prompt, _ = multimodal.mixed_prompt()
     ids = torch.tensor([prompt + checkpoints.CONTINUATION[:-1]])
-    kinds = (ids == seeing.IMAGE).int() + 2 * (ids == seeing.VIDEO).int()
+    kinds = (ids == multimodal.IMAGE).int() + 2 * (ids == multimodal.VIDEO).int()
     images = model.model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     wide, tall = images.split((inputs["image_grid_thw"].prod(1) // 4).tolist())
     video = model.model.visual(inputs["pixel_values_videos"], inputs["video_grid_thw"]).pooler_output
@@ -59,4 +59,4 @@ def sizes():
 
 
 if __name__ == "__main__":
-    np.savez_compressed(seeing.EXPECTED, **outputs(), **sizes())
+    np.savez_compressed(multimodal.EXPECTED, **outputs(), **sizes())

@@ -6,23 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import numpy as np
 
+from ninfer.check.inputs import read
 from ninfer.devices.dry import DryDevice
 from ninfer.messages import Failed, Job, Statistics, Tokens
 from ninfer.sampling import Sampling
-from ninfer.testing.runs import logits_along, run_round, start_in_slot_0
 from ninfer_shortlist import DraftHead
-from support.batches import read
-
-__all__ = [
-    "Outcome",
-    "alone",
-    "among_strangers",
-    "draft_logits",
-    "logits_along",
-    "outcome",
-    "run_round",
-    "start_in_slot_0",
-]
 
 
 @attrs.frozen

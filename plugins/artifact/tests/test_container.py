@@ -9,13 +9,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.batches import ArrayTensor, stored_on
 from support.checkpoints import qwen, write
-from support.devices import open_runner, plan_for
 
+from ninfer.check.inputs import ArrayTensor
 from ninfer.cli import main
 from ninfer.plugin import CheckpointError, join_rows, pack_together
 from ninfer.registry import Registry
+from ninfer.testing.batches import stored_on
+from ninfer.testing.devices import open_runner, plan_for
 from ninfer_artifact.container import Container
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.encodings import ENCODINGS

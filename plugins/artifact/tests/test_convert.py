@@ -9,15 +9,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import checkpoints
-from support.batches import ArrayTensor
-from support.devices import open_runner, plan_for
-from support.runs import logits_along
 
 import ninfer
+from ninfer.check.inputs import ArrayTensor
 from ninfer.cli import main
 from ninfer.plan.choice import conversion_of
 from ninfer.plugin import CheckpointError, OptionError
 from ninfer.registry import Registry
+from ninfer.testing.devices import open_runner, plan_for
+from ninfer.testing.runs import logits_along
 from ninfer_artifact.checkpoint import ArtifactLoader
 from ninfer_artifact.writer import ArtifactWriter
 

@@ -6,12 +6,12 @@ import json
 import numpy as np
 import pytest
 from support.checkpoints import write_hollow
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
 from ninfer.plan.choice import conversion_of
 from ninfer.plugin import BF16
 from ninfer.registry import Registry
+from ninfer.testing.devices import plan_for
 from ninfer_artifact.checkpoint import ArtifactLoader
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.encodings import BY_NAMES, ENCODINGS

@@ -6,13 +6,14 @@ import types
 
 import numpy as np
 import pytest
-from support.batches import make_batch, make_projection, read
-from support.devices import on_device, plan_for, relative_error
 
+from ninfer.check.inputs import make_projection, on_device, read
 from ninfer.errors import NinferError
 from ninfer.ops.slots import SLOT, SlotTable
 from ninfer.plugin import Weights, gumbel_noise, score
 from ninfer.registry import Registry
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import plan_for, relative_error
 from ninfer_dflash.convolution import BlockConvolution
 from ninfer_dflash.selector import Selector
 

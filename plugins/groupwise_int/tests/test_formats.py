@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.batches import decoded
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
+from ninfer.testing.batches import decoded
+from ninfer.testing.devices import plan_for
 from ninfer_groupwise_int.formats import GroupwiseInt
 
 BITS = pytest.mark.parametrize("bits", [4, 5, 6, 8])

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.batches import stored_on
 from support.checkpoints import write_hollow
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
 from ninfer.plugin import CheckpointError, NamedTensor
+from ninfer.testing.batches import stored_on
+from ninfer.testing.devices import plan_for
 from ninfer_hf_checkpoint.checkpoint import HfLoader
 
 SAMPLES = {

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.devices import plan_for
 
 from ninfer.devices.card import Card
 from ninfer.registry import Registry
+from ninfer.testing.devices import plan_for
 
 CODECS = Registry().kv_codecs
 

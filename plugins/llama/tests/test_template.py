@@ -1,5 +1,5 @@
 import pytest
-from chat_support import byte_checkpoint, prompt_text, scripted_stream, user
+from support.chat import byte_checkpoint, prompt_text, scripted_stream, user
 
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.plugin import CheckpointError, OptionError, Sampling, Settings

@@ -5,14 +5,15 @@ import types
 
 import numpy as np
 import pytest
-from support.batches import make_batch, random_table
-from support.devices import open_runner, plan_for
-from support.runs import run_round, start_in_slot_0
+from support.slots import random_table
 
 import ninfer
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.messages import Job
 from ninfer.plugin import OptionError, SequenceMemory
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import open_runner, plan_for
+from ninfer.testing.runs import run_round, start_in_slot_0
 from ninfer_ngram import listings as listings_module
 from ninfer_ngram.drafter import CopyDrafter
 from ninfer_ngram.listings import ListingReader, unnumbered_listings

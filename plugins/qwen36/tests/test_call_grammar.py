@@ -7,7 +7,15 @@ import re
 
 import jsonschema
 import pytest
-from chat_support import allows, byte_prompter, folder_checkpoint, real_tokenizer_json, scripted_stream, user, wander
+from support.chat import (
+    allows,
+    byte_input_processor,
+    folder_checkpoint,
+    real_tokenizer_json,
+    scripted_stream,
+    user,
+    wander,
+)
 
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
@@ -15,7 +23,7 @@ from ninfer.errors import ConstraintError, OptionError
 from ninfer_qwen36.calls.patterns import whole_match
 from ninfer_qwen36.template import QwenTemplate
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 SCHEMA = {
     "type": "object",
     "properties": {

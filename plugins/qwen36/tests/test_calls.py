@@ -5,14 +5,14 @@ import random
 import re
 
 import pytest
-from chat_support import byte_prompter, scripted_stream
+from support.chat import byte_input_processor, scripted_stream
 
 from ninfer import Arguments, Call, CallEnd, CallStart, Reasoning, Text
 from ninfer.chat.from_json import read_tool
 from ninfer_qwen36.calls.json_prefix import JsonPrefix
 from ninfer_qwen36.template import QwenTemplate
 
-PROMPTER = byte_prompter()
+PROMPTER = byte_input_processor()
 PROPERTIES = {
     "text": {"type": "string"},
     "flag": {"type": "boolean"},

@@ -9,10 +9,11 @@ import zlib
 import attrs
 import numpy as np
 import pytest
-from support.batches import make_batch, read
-from support.devices import open_runner, relative_error
 
+from ninfer.check.inputs import read
 from ninfer.plugin import BF16, Projection, Residual, hookimpl
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import open_runner, relative_error
 from ninfer_qwen36.config import CONFIG_27B
 
 torch = pytest.importorskip("torch")

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.batches import make_batch, make_projection
-from support.devices import on_device, relative_error
 
+from ninfer.check.inputs import make_projection, on_device
 from ninfer.plugin import Norm, SequenceMemory
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import relative_error
 from ninfer_qwen36.gdn.op import DeltaRule
 
 KEY_HEADS, HEADS, TOKENS = 2, 4, 200

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.devices import KINDS, open_runner, open_runtime, require
-from support.runs import logits_along, outcome
+from support.runs import outcome
 
 from ninfer.messages import Job
+from ninfer.testing.devices import KINDS, open_runner, open_runtime, require
+from ninfer.testing.runs import logits_along
 
 
 @pytest.fixture(scope="module")

@@ -6,15 +6,17 @@ import types
 import numpy as np
 import pytest
 from support import checkpoints
-from support.batches import ArrayTensor, decoded, make_batch, read
-from support.devices import on_device, open_runner, open_runtime, plan_for, relative_error
-from support.runs import alone, among_strangers, logits_along
+from support.runs import alone, among_strangers
 
+from ninfer.check.inputs import ArrayTensor, on_device, read
 from ninfer.devices.card import Card
 from ninfer.messages import Job
 from ninfer.plugin import BF16, UniformScheme, Weights
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
+from ninfer.testing.batches import decoded, make_batch
+from ninfer.testing.devices import open_runner, open_runtime, plan_for, relative_error
+from ninfer.testing.runs import logits_along
 from ninfer_qwen36.config import Experts
 from ninfer_qwen36.moe import MixtureOfExperts
 

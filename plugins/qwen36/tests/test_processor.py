@@ -5,24 +5,24 @@ import re
 import numpy as np
 import pytest
 from PIL import Image
-from support import seeing
+from support import multimodal
 
 from ninfer.chat.media.images import ImageFile, resized
 from ninfer.plugin import Preset
 from ninfer_qwen36.vision.processor import QwenProcessor
 
-EXPECTED = np.load(seeing.EXPECTED)
+EXPECTED = np.load(multimodal.EXPECTED)
 
 
 def test_image_sizes():
     for height, width, *expected in EXPECTED["image sizes"].tolist():
-        layout = seeing.PUBLISHED.image_layout(height, width)
+        layout = multimodal.PUBLISHED.image_layout(height, width)
         assert [layout.height, layout.width] == expected, (height, width)
 
 
 def test_video_sizes_frames_and_timestamps():
     for *sizes, frames, rate, pictures, sum_of_frames, sum_of_seconds in EXPECTED["video sizes"].tolist():
-        layout = seeing.PUBLISHED.video_layout(int(sizes[0]), int(sizes[1]), int(frames), rate)
+        layout = multimodal.PUBLISHED.video_layout(int(sizes[0]), int(sizes[1]), int(frames), rate)
         if sizes[2] * sizes[3] * pictures <= 16384 * 1024:  # a long sliver passes transformers' own limit, and not ours
             assert [layout.height, layout.width, layout.pictures] == [*sizes[2:], pictures], (sizes, frames, rate)
         assert sum(set(layout.frames)) == sum_of_frames
@@ -50,11 +50,13 @@ def test_patches_of_any_shape(height, width):
         ours = pixels.reshape(len(expected), 3, -1, 256) / 127.5 - 1
         return np.abs(ours - expected.numpy().reshape(-1, 3, 2, 256)).max() * 127.5
 
-    frames = seeing.noise(height, 5, height, width, 3)
-    ours = seeing.PUBLISHED.cut(ImageFile(seeing.image_file(frames[0]), seeing.PUBLISHED).decode())
+    frames = multimodal.noise(height, 5, height, width, 3)
+    ours = multimodal.PUBLISHED.cut(ImageFile(multimodal.image_file(frames[0]), multimodal.PUBLISHED).decode())
     # Pillow and torchvision round their filters' taps differently.
     assert largest_difference(ours, IMAGES(Image.fromarray(frames[0]), return_tensors="pt")["pixel_values"]) < 2.01
-    layout = seeing.PUBLISHED.video_layout(height, width, 5, 2.0)
-    ours = seeing.PUBLISHED.cut(np.stack([resized(Image.fromarray(frames[index]), layout) for index in layout.frames]))
+    layout = multimodal.PUBLISHED.video_layout(height, width, 5, 2.0)
+    ours = multimodal.PUBLISHED.cut(
+        np.stack([resized(Image.fromarray(frames[index]), layout) for index in layout.frames])
+    )
     theirs = VIDEOS([frames], do_sample_frames=False, input_data_format="channels_last", return_tensors="pt")
     assert largest_difference(ours, theirs["pixel_values_videos"]) < 2.01

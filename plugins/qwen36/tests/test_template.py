@@ -1,5 +1,5 @@
 import pytest
-from chat_support import MemoryCheckpoint, byte_prompter, prompt_text
+from support.chat import MemoryCheckpoint, byte_input_processor, prompt_text
 
 from ninfer.plugin import Sampling
 from ninfer_qwen36.template import TEMPLATES
@@ -18,7 +18,7 @@ STRICT = (
 def test_every_turn_is_rendered_where_it_stands(roles):
     messages = [{"role": role, "content": f"text {index}"} for index, role in enumerate(roles.split())]
     turns = [f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in messages]
-    assert prompt_text(byte_prompter(STRICT), messages) == "".join(turns).replace("developer", "system")
+    assert prompt_text(byte_input_processor(STRICT), messages) == "".join(turns).replace("developer", "system")
 
 
 @pytest.mark.parametrize(

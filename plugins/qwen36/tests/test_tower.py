@@ -7,21 +7,23 @@ import shutil
 import attrs
 import numpy as np
 import pytest
-from support import checkpoints, seeing
-from support.batches import make_batch
-from support.devices import KINDS, on_device, open_runner, open_test_device, plan_for, relative_error, require
-from support.runs import draft_logits, logits_along
+from support import checkpoints, multimodal
+from support.runs import draft_logits
 
+from ninfer.check.inputs import on_device
 from ninfer.devices.card import Card
 from ninfer.errors import NinferError
 from ninfer.plugin import Projection, Weights
+from ninfer.testing.batches import make_batch
+from ninfer.testing.devices import KINDS, open_runner, open_test_device, plan_for, relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
+from ninfer.testing.runs import logits_along
 from ninfer_qwen36.vision import workspace
 from ninfer_qwen36.vision.attention import PatchAttention
 from ninfer_qwen36.vision.config import TowerConfig
 from ninfer_qwen36.vision.layers import Product
 
-EXPECTED = np.load(seeing.EXPECTED)
+EXPECTED = np.load(multimodal.EXPECTED)
 WITH_WARPGROUPS = attrs.evolve(EMULATED_CARD, capability=90, dependent_launch=True, shared_bytes=227 << 10)
 SMALL = {"vision": True, "max_media_tokens": 256, "max_context": 256, "prefill_chunk": 128}
 
@@ -65,13 +67,13 @@ def test_attention_within_each_picture(kind, head_dim, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "native"], indirect=True)
-def test_embeddings_and_logits(kind, small_seeing, monkeypatch):
+def test_embeddings_and_logits(kind, small_multimodal, monkeypatch):
     monkeypatch.setattr(workspace, "SLAB_PATCHES", 104)  # which cuts the larger clips, and within a picture
-    tolerance, (prompt, media) = 1e-5 if kind in ("cpu", "native") else 0.01, seeing.mixed_prompt()
-    with open_runner(kind, small_seeing, **SMALL) as runner:
-        for name, frames in seeing.FRAMES.items():
+    tolerance, (prompt, media) = 1e-5 if kind in ("cpu", "native") else 0.01, multimodal.mixed_prompt()
+    with open_runner(kind, small_multimodal, **SMALL) as runner:
+        for name, frames in multimodal.FRAMES.items():
             assert (
-                relative_error(seeing.encode(runner.loaded_model, seeing.PUBLISHED.cut(frames)), EXPECTED[name])
+                relative_error(multimodal.encode(runner.loaded_model, multimodal.PUBLISHED.cut(frames)), EXPECTED[name])
                 < tolerance
             )
         positions = runner.loaded_model.media.encoder.positions(media)
@@ -82,20 +84,20 @@ def test_embeddings_and_logits(kind, small_seeing, monkeypatch):
             assert relative_error(logits, EXPECTED["logits"]) < (0.004 if kind == "cpu" else 0.02), chunk
 
 
-def test_mtp_drafts_alike_wherever_chunks_are_cut(fast_kind, small_seeing, monkeypatch):
+def test_mtp_drafts_alike_wherever_chunks_are_cut(fast_kind, small_multimodal, monkeypatch):
     """It reads the embedding of the token after a chunk, which may be the first of a run."""
-    seen, (prompt, media), results = draft_logits(monkeypatch), seeing.mixed_prompt(), []
-    with open_runner(fast_kind, small_seeing, spec="mtp", draft_tokens=1, no_cuda_graph=True, **SMALL) as runner:
+    seen, (prompt, media), results = draft_logits(monkeypatch), multimodal.mixed_prompt(), []
+    with open_runner(fast_kind, small_multimodal, spec="mtp", draft_tokens=1, no_cuda_graph=True, **SMALL) as runner:
         for chunk in (128, media[0].start, 11):
             logits_along(runner, prompt, checkpoints.CONTINUATION[:2], chunk, media)
             results.append(seen[-1])
     assert max(relative_error(each, results[0]) for each in results[1:]) < (0.004 if fast_kind == "cpu" else 0.03)
 
 
-def test_text_gives_the_same_bits_with_and_without_the_tower(fast_kind, small_seeing):
-    (prompt, media), results = seeing.mixed_prompt(), []
+def test_text_gives_the_same_bits_with_and_without_the_tower(fast_kind, small_multimodal):
+    (prompt, media), results = multimodal.mixed_prompt(), []
     for options in (SMALL, {"max_context": 256, "prefill_chunk": 128}):
-        with open_runner(fast_kind, small_seeing, **options) as runner:
+        with open_runner(fast_kind, small_multimodal, **options) as runner:
             if runner.loaded_model.media:  # its positions must not outlast it in the slot
                 logits_along(runner, prompt, checkpoints.CONTINUATION, 128, media)
             results.append(logits_along(runner, checkpoints.PROMPT, checkpoints.CONTINUATION, 128))
@@ -124,8 +126,8 @@ def test_the_plan_holds_the_tower_only_with_the_flag():
         ({"depth": 3}, "blocks.2.norm1.weight is missing"),
     ],
 )
-def test_a_tower_that_cannot_run_is_refused(small_seeing, tmp_path, change, message):
-    path = shutil.copytree(small_seeing, tmp_path / "model") / "config.json"
+def test_a_tower_that_cannot_run_is_refused(small_multimodal, tmp_path, change, message):
+    path = shutil.copytree(small_multimodal, tmp_path / "model") / "config.json"
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"vision_config": change and config["vision_config"] | change}))
     plan_for(None, path.parent)
@@ -146,5 +148,5 @@ def test_at_the_published_size(kind):
     reference = Reference()
     with our_tower(kind, reference) as (device, encode):
         for shape in [(1, 1024, 1024, 3), (1, 1248, 1888, 3), (10, 224, 352, 3)]:
-            pixels = seeing.PUBLISHED.cut(seeing.noise(0, *shape))
+            pixels = multimodal.PUBLISHED.cut(multimodal.noise(0, *shape))
             assert relative_error(download(device, encode(pixels)), reference.embeddings(pixels)) < 0.02, shape

@@ -6,13 +6,14 @@ import attrs
 import numpy as np
 import pytest
 from PIL import Image
-from support import seeing
-from support.devices import open_runner, open_runtime, relative_error
-from support.runs import draft_logits, logits_along, outcome, run_round, start_in_slot_0
+from support import multimodal
+from support.runs import draft_logits, outcome
 
 from ninfer.chat.media.images import ImageFile, resized
 from ninfer.cli import main
 from ninfer.messages import Job, Media
+from ninfer.testing.devices import open_runner, open_runtime, relative_error
+from ninfer.testing.runs import logits_along, run_round, start_in_slot_0
 
 PLACEHOLDERS, STOP = (2212, 2213), frozenset({2202})
 SEEING = {"vision": True, "max_media_tokens": 256, "max_context": 256, "prefill_chunk": 128}
@@ -36,13 +37,13 @@ def read_cases(test_data, model):
         arrays = {key.removeprefix(f"{name}."): stored[key] for key in stored if key.startswith(f"{name}.")}
         if "video_fps" in facts:
             frames = np.load(folder / "tiny-dense.npz")[f"{name}.frames"]
-            layout = seeing.PUBLISHED.video_layout(*frames.shape[1:3], len(frames), facts["video_fps"])
+            layout = multimodal.PUBLISHED.video_layout(*frames.shape[1:3], len(frames), facts["video_fps"])
             files = [np.stack([resized(Image.fromarray(frames[index]), layout) for index in layout.frames])]
         else:
             paths = [folder / part["image"] for part in facts["messages"][-1]["content"] if "image" in part]
-            files = [ImageFile(path.read_bytes(), seeing.PUBLISHED).decode() for path in paths]
+            files = [ImageFile(path.read_bytes(), multimodal.PUBLISHED).decode() for path in paths]
         pictures = [
-            each for index, file in enumerate(files) for each in seeing.pictures_of(file, f"{name}{index}".encode())
+            each for index, file in enumerate(files) for each in multimodal.pictures_of(file, f"{name}{index}".encode())
         ]
         runs = np.flatnonzero(np.diff(np.isin(facts["prompt_ids"], PLACEHOLDERS))).reshape(-1, 2) + 1
         media = tuple(
@@ -79,7 +80,7 @@ def test_embeddings_positions_and_logits(fast_kind, model, test_data):
             assert positions[-1, 0] + 1 - len(positions) == case.facts["rope_delta"]
             if "vision_embeddings" in arrays:
                 error = relative_error(
-                    seeing.encode(runner.loaded_model, case.clips[0].pixels), arrays["vision_embeddings"]
+                    multimodal.encode(runner.loaded_model, case.clips[0].pixels), arrays["vision_embeddings"]
                 )
                 assert error < (0.002 if fast_kind == "cpu" else 0.01), name
             logits = logits_along(runner, job.prompt, output, 128, job.media)

@@ -1,5 +1,5 @@
 import pytest
-from chat_support import byte_checkpoint, prompt_text
+from support.chat import byte_checkpoint, prompt_text
 
 from ninfer.chat.input_processor import InputProcessor
 from ninfer_qwen38.template import TEMPLATES

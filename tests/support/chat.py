@@ -55,7 +55,7 @@ def byte_checkpoint(files=None, config=None):
     return MemoryCheckpoint(defaults | (files or {}), config or {})
 
 
-def byte_prompter(source=CHATML, max_context=4096):
+def byte_input_processor(source=CHATML, max_context=4096):
     return InputProcessor(byte_checkpoint({"chat_template.jinja": source}), QwenTemplate("qwen"), max_context)
 
 

@@ -1,21 +1,8 @@
-"""Batches and weights made by hand, for tests of single ops."""
+"""Random slot tables, for tests of the ops that read one."""
 
 import numpy as np
 
-from ninfer.check.inputs import ArrayTensor, make_projection, read
 from ninfer.ops.slots import SLOT, SlotTable
-from ninfer.testing.batches import decoded, make_batch, make_matrix, stored_on
-
-__all__ = [
-    "ArrayTensor",
-    "decoded",
-    "make_batch",
-    "make_matrix",
-    "make_projection",
-    "random_table",
-    "read",
-    "stored_on",
-]
 
 
 def random_table(device, rng, slots, context, vocabulary):
