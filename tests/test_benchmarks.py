@@ -16,7 +16,7 @@ from ninfer.plan import ResidencyPlan
 from ninfer.plan.footprint import dry_run
 from ninfer.testing.devices import card_of, open_test_device, require
 
-FOLDER = Path(__file__).parents[2] / "benchmarks"
+FOLDER = Path(__file__).parents[1] / "benchmarks"
 TABLE = """
 engines = {{ good = "{model} --spec ngram", bad = "{model} --weights q3", plain = "{model}" }}
 attention_width = {{ "{model}" = 384 }}
