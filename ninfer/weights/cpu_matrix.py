@@ -4,6 +4,7 @@ Kernels find rows through a table with an entry for each 16 of them. So fusing m
 tensor's rows, moves no weights.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,7 @@ HERE = Path(__file__).parent
 BLOCK_COLUMNS = 64
 _MAX_PLANES = 3
 
-# Twin of Tile in linear.c.
+# Twin of Tile in cpu_matrix.h.
 TILE = np.dtype(
     [("planes", "u8", _MAX_PLANES), ("pitches", "i4", _MAX_PLANES), ("first_row", "i4"), ("rows", "i4")], align=True
 )
@@ -33,7 +34,7 @@ TILE = np.dtype(
 class CpuMatrixPart:
     """One part of a matrix."""
 
-    program: Program  # linear.c, for its format
+    format: WeightFormat
     plane_bytes: Mapping[str, int]  # of a row
     rows: range  # of the matrix
     tiles: Tensor  # TILE
@@ -63,7 +64,7 @@ def allocate_cpu_parts(
     tiles = device.allocate(purpose, (first_tiles[-1],), TILE)
     strips = {
         role: CpuMatrixPart(
-            program=_program(weight_format),
+            format=weight_format,
             plane_bytes=widths[index],
             rows=range(first_rows[index], first_rows[index + 1]),
             tiles=tiles[first_tiles[index] : first_tiles[index + 1]],
@@ -96,7 +97,7 @@ def fill_cpu_part(device: Device, strip: CpuMatrixPart, source: StoredTensor, pa
 def inspect_cpu_part(device: Device, strip: CpuMatrixPart, columns: int) -> None:
     refused = device.scratch("refused weights", (1,), np.int32)
     device.zero(refused)
-    device.call(strip.program, "inspect_tiles", strip.tiles.shape[0], strip.tiles, columns, refused)
+    device.call(_loader(strip), "inspect_tiles", strip.tiles.shape[0], strip.tiles, columns, refused)
     if device.download(refused)[0]:
         raise ValueError(UNREPRESENTABLE)
 
@@ -128,7 +129,7 @@ def _place(strip: CpuMatrixPart, slab: range, planes: Planes) -> None:
 def _encode(device: Device, strip: CpuMatrixPart, slab: range, weights: np.ndarray) -> None:
     tiles = _point_tiles(strip, slab, strip.stored_planes(slab))
     stored = Tensor(weights.ctypes.data, weights.shape, weights.dtype)
-    device.call(strip.program, "encode_rows", len(slab), tiles, stored, weights.shape[1], int(weights.dtype == BF16))
+    device.call(_loader(strip), "encode_rows", len(slab), tiles, stored, weights.shape[1], int(weights.dtype == BF16))
 
 
 def _point_tiles(strip: CpuMatrixPart, slab: range, planes: Planes) -> Tensor:
@@ -149,10 +150,16 @@ def _block_bytes(weight_format: WeightFormat) -> dict[str, int]:
     return {name: nbytes * BLOCK_COLUMNS // RECORD_COLUMNS for name, nbytes in weight_format.plane_bytes.items()}
 
 
-def _program(weight_format: WeightFormat) -> Program:
+def _loader(strip: CpuMatrixPart) -> Program:
+    return format_program(HERE / "cpu_matrix.c", strip.format)
+
+
+@functools.cache
+def format_program(source: Path, weight_format: WeightFormat) -> Program:
+    """The C file `source`, compiled after the format's fragment."""
     sizes = [*_block_bytes(weight_format).values(), 0, 0]
     return program(
-        HERE.parent / "ops/linear/linear.c",
+        source,
         weight_format=weight_format.c_fragment or program(HERE / "decoded.c"),
         **{f"PLANE_{index}_BYTES": sizes[index] for index in range(_MAX_PLANES)},
     )

@@ -1,23 +1,20 @@
 """Calls the kernels of attention.c."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ninfer.devices.device import Argument
 from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import Tensor
+from ninfer.ops.attention.spec import AttentionSpec
 from ninfer.ops.batch import Batch
 from ninfer.ops.slots import RotaryShifts
-
-if TYPE_CHECKING:
-    from ninfer.ops.attention.op import Attention
 
 _SOURCE = Path(__file__).with_name("attention.c")
 _MAX_TASK_QUERIES = 32  # that share the decoding of keys and values
 _MAX_HEAD_DIM = 512  # since a task's queries are on the stack
 
 
-def kernels_for(attention: "Attention") -> Program | None:
+def kernels_for(attention: AttentionSpec) -> Program | None:
     """None if the codec has no C fragments, or the heads are no whole number of vectors."""
     cache, head_dim = attention.cache, attention.cache.head_dim
     keys, values = cache.codec.keys.c_fragment(head_dim), cache.codec.values.c_fragment(head_dim)
@@ -34,7 +31,7 @@ def kernels_for(attention: "Attention") -> Program | None:
 
 
 def store(
-    kernels: Program, attention: "Attention", batch: Batch, inputs: list[Tensor], pitch: int, out: Tensor
+    kernels: Program, attention: AttentionSpec, batch: Batch, inputs: list[Tensor], pitch: int, out: Tensor
 ) -> None:
     """`inputs` are the first token's queries, keys and values, and those of the next lie `pitch` floats on."""
     norms: tuple[Argument, ...] = None, None, 0.0
@@ -55,7 +52,7 @@ def store(
 
 def attend(
     kernels: Program,
-    attention: "Attention",
+    attention: AttentionSpec,
     batch: Batch,
     queries: Tensor,
     gates: Tensor | None,
@@ -76,6 +73,6 @@ def attend(
     )
 
 
-def _cache(attention: "Attention", batch: Batch) -> tuple[Argument, ...]:
+def _cache(attention: AttentionSpec, batch: Batch) -> tuple[Argument, ...]:
     cache, pages = attention.cache, batch.table.pages
     return cache.pages, pages, pages.shape[1], cache.ring_pages, cache.heads, attention.query_heads // cache.heads

@@ -14,10 +14,9 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import DEQUANTISED
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.ops.attention import cpu as cpu_attention
-from ninfer.ops.attention.kv_codec import KvCache
+from ninfer.ops.attention.spec import AttentionSpec
 from ninfer.ops.attention.tiling import MAX_SPLITS, AttentionShape, bulk_shape, count_splits, round_shape, segment_keys
 from ninfer.ops.batch import Batch, LiveSpan
-from ninfer.ops.norm.op import Norm
 from ninfer.ops.projection import Projection
 from ninfer.ops.slots import PAGE_TOKENS, RotaryShifts
 
@@ -36,27 +35,11 @@ def _merging_warps(batch: Batch) -> int:
 
 
 @attrs.frozen(kw_only=True)
-class Attention:
+class Attention(AttentionSpec):
     """One layer's attention. Its input is a projection with the parts "attention.query", ".key" and ".value".
 
     If that also has "attention.gate", the output is multiplied by the gate's sigmoid.
     """
-
-    query_heads: int
-    cache: KvCache
-    frequencies: Tensor  # float32 [n], in radians a position: element i < n of a head turns with element n + i
-    rotary_gain: float = 1.0  # on the elements that turn
-    # With media, the pairs take turns to go by a token's time, row and column, until so many have had the row and the
-    # column; the others go by its time. Without this, all go by the token's index.
-    picture_pairs: tuple[int, int] | None = None
-    query_norm: Norm | None = None  # both or neither
-    key_norm: Norm | None = None
-    window: int = 0  # a query sees keys fewer than this many positions back; 0 sees all
-    causal: bool = True  # otherwise a query also sees the later tokens of its own batch
-
-    def __attrs_post_init__(self) -> None:
-        if self.query_heads % self.cache.heads:
-            raise CheckpointError(f"{self.cache.heads} KV heads cannot serve {self.query_heads} query heads evenly")
 
     def __call__(self, batch: Batch, projected: Projection) -> Tensor:
         """Stores the batch's keys and values, and returns [tokens, query heads x head_dim]."""

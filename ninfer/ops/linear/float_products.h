@@ -40,10 +40,3 @@ INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_
 }
 
 INLINE void block_values(float out[BLOCK_COLUMNS], const Block* block) { memcpy(out, block, sizeof *block); }
-
-// Zero if the block is finite, and otherwise NaN in some lane.
-INLINE Floats times_zero(const Block* block) {
-  Floats zeros = {0};
-  UNROLL for (int i = 0; i < VECTORS; i++) zeros = (Floats)((Words)zeros | (Words)(block->values[i] * 0.f));
-  return zeros;
-}

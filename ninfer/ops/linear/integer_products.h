@@ -98,6 +98,3 @@ INLINE void block_values(float out[BLOCK_COLUMNS], const Block* block) {
     for (int i = 0; i < 32; i++)
       out[column_of(vector, i)] = (block->codes[vector][i] - OFFSET) * block->scales[i / 4];
 }
-
-// Zero if the block is finite, and otherwise NaN in some lane.
-INLINE Floats times_zero(const Block* block) { return block->scales * 0.f; }

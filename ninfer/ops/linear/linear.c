@@ -3,7 +3,7 @@
 // A round is limited by memory: it reads each row once, in order, for all its live tokens. A prefill is limited by
 // arithmetic: it decodes a block of a tile once for many tokens, which lie in the lanes. In both, the order of a
 // token's sums follows from the number of columns alone.
-enum { TILE_ROWS = 16 };
+#include "../../weights/cpu_matrix.h"
 
 #ifdef INTEGER_CODES
 #include "integer_products.h"
@@ -13,23 +13,6 @@ enum { TILE_ROWS = 16 };
 
 _Static_assert(sizeof(Operand) <= sizeof(FloatBlock) && sizeof(Panel) <= LANES * sizeof(FloatBlock),
                "linear/cpu.py gives prepared activations the room of float32");
-
-// Up to 16 rows, which lie wherever the file or the loader put them. Twin of TILE in cpu_matrix.py.
-typedef struct {
-  u8* planes[MAX_PLANES];
-  int32_t pitches[MAX_PLANES];
-  int32_t first_row, rows;  // in the whole matrix
-} Tile;
-
-// Rows beyond the tile's last repeat that one.
-INLINE Row row_of(const Tile* tile, Count index) {
-  Row row;
-  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++)
-    row.planes[plane] = tile->planes[plane] + MIN(index, tile->rows - 1) * tile->pitches[plane];
-  return row;
-}
-
-INLINE Count blocks_in(Count columns) { return (columns + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS; }
 
 // A token's block of activations: where it lies or, if the row ends within it, in `padded`.
 INLINE const float* block_of(const float* row, Count columns, Count block, float padded[BLOCK_COLUMNS]) {
@@ -233,47 +216,4 @@ KERNEL gather_rows(const Gathering* a, Count first, Count end) {
       memcpy(a->out + task * a->columns + at, values, MIN(BLOCK_COLUMNS, a->columns - at) * sizeof(float));
     }
   }
-}
-
-#ifdef ENCODES
-typedef struct {
-  const Tile* tiles;
-  const u8* weights;  // [rows, columns]
-  Count columns, is_bfloat16;  // otherwise float32
-} Encoding;
-
-// A task is a row.
-KERNEL encode_rows(const Encoding* a, Count first, Count end) {
-  const Count size = a->is_bfloat16 ? 2 : 4;
-  for (Count row = first; row < end; row++)
-    for (Count at = 0; at < a->columns; at += BLOCK_COLUMNS) {
-      const u8* stored = a->weights + (row * a->columns + at) * size;
-      u8 padded[BLOCK_COLUMNS * sizeof(float)];
-      if (a->columns - at < BLOCK_COLUMNS)
-        stored = memcpy(memset(padded, 0, sizeof padded), stored, (a->columns - at) * size);
-      float weights[BLOCK_COLUMNS];
-      for (int i = 0; i < BLOCK_COLUMNS; i += LANES)
-        store_floats(weights + i,
-                     a->is_bfloat16 ? (Floats)(widen_shorts(stored + 2 * i) << 16) : load_floats(stored + 4 * i));
-      encode(row_of(a->tiles + row / TILE_ROWS, row % TILE_ROWS), at / BLOCK_COLUMNS, weights);
-    }
-}
-#endif
-
-typedef struct {
-  const Tile* tiles;
-  Count columns;
-  int32_t* refused;
-} Inspection;
-
-// A task is a tile. Sets `refused` if it holds NaN or infinity.
-KERNEL inspect_tiles(const Inspection* a, Count first, Count end) {
-  Words zeros = {0};
-  for (const Tile* tile = a->tiles + first; tile < a->tiles + end; tile++)
-    for (int row = 0; row < tile->rows; row++)
-      for (Count block = 0; block < blocks_in(a->columns); block++) {
-        const Block weights = decode(row_of(tile, row), block);
-        zeros |= (Words)times_zero(&weights);
-      }
-  if (sum_lanes((Floats)zeros) != 0.f) __atomic_store_n(a->refused, 1, __ATOMIC_RELAXED);
 }
