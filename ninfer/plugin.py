@@ -15,6 +15,7 @@ from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError, ConstraintError, OptionError
 from ninfer.hookspecs import API_VERSION, hookimpl
+from ninfer.lru import SegmentCache
 from ninfer.messages import Media
 from ninfer.modeling.architecture import Architecture, Model, ModelInfo
 from ninfer.modeling.binder import NamedTensor, Weights
@@ -43,7 +44,6 @@ from ninfer.ops.sampling.op import Scores, score
 from ninfer.ops.verify.op import draft_batch, last_rows, offer_drafts
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.sampling import Sampling
-from ninfer.segments import SegmentCache
 from ninfer.weights.format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
 from ninfer.weights.matrix import Matrix
 from ninfer.weights.quantize import pack_together

@@ -9,7 +9,7 @@ import numpy as np
 
 from ninfer.chat.conversation import Conversation
 from ninfer.chat.tokenizer import Tokenizer
-from ninfer.segments import SegmentCache
+from ninfer.lru import SegmentCache
 from ninfer.token_ids import TokenIds
 
 _REMEMBERED_BYTES = 64 << 20  # of text and its token ids; about five million tokens

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 
 from ninfer.errors import PromptError
-from ninfer.segments import SegmentCache
+from ninfer.lru import SegmentCache
 from ninfer.server.errors import ApiError
 from ninfer.server.fields import MAX_VALUES, Fields, parse_body
 

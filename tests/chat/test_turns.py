@@ -21,7 +21,7 @@ from ninfer.chat.message_reader import MessageReader
 from ninfer.chat.settings import Settings
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.errors import PromptError
-from ninfer.segments import SegmentCache
+from ninfer.lru import SegmentCache
 from ninfer.token_ids import TokenIds
 from ninfer_qwen36.template import QwenTemplate
 
