@@ -6,6 +6,8 @@ import statistics
 import threading
 from typing import Any
 
+from ninfer.system import CUDA_DRIVER_LIBRARY, NVML_LIBRARY
+
 _INTERVAL_SECONDS = 0.2
 _GPU_SENSOR, _SM_CLOCK, _MEMORY_CLOCK = 0, 1, 2  # as in nvml.h
 
@@ -13,7 +15,7 @@ _GPU_SENSOR, _SM_CLOCK, _MEMORY_CLOCK = 0, 1, 2  # as in nvml.h
 class Sensors:
     """Inside a `with` block, a thread reads them five times a second."""
 
-    def __init__(self, cuda_index: int, nvml: str = "libnvidia-ml.so.1", cuda: str = "libcuda.so.1") -> None:
+    def __init__(self, cuda_index: int, nvml: str = NVML_LIBRARY, cuda: str = CUDA_DRIVER_LIBRARY) -> None:
         self._library: ctypes.CDLL | None = None
         self._handle = ctypes.c_void_p()
         self._samples: list[tuple[int | None, ...]] = []

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ninfer import system
 from ninfer.errors import NinferError
 
 # Each is a module here with `main(argv) -> int`, imported when it is named. Any other first word is a model.
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         _discard_stdout()
-        return 128 + signal.SIGPIPE
+        return system.broken_pipe_status()
     except NinferError as error:
         return _fail(str(error))
     except MemoryError:

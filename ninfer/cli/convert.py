@@ -9,6 +9,7 @@ from pathlib import Path
 
 import attrs
 
+from ninfer import system
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.cli.flags import Command, engine_flags
 from ninfer.cli.installed import installed_plugins
@@ -64,7 +65,7 @@ def main(argv: list[str]) -> int:
 def _signals_as_ctrl_c() -> Iterator[None]:
     """So that `kill` or a closed terminal removes the unfinished file too. Under nohup, SIGHUP stays ignored."""
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in system.termination_signals():
             if signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield

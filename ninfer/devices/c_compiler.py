@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import attrs
 
+from ninfer import system
 from ninfer.devices.compiler import cached_file
 from ninfer.devices.program import Program
 from ninfer.errors import DeviceError
@@ -39,7 +39,7 @@ class CCompiler:
         for candidate in [named] if named else ["cc", "gcc", "clang"]:
             name, *flags = candidate.split()
             if path := shutil.which(name):
-                return cls((path, *flags), not portable and _has_avx2())
+                return cls((path, *flags), not portable and system.cpu_features().issuperset(_AVX2_FEATURES))
         raise DeviceError(f"CC names {named}, which is not installed" if named else "there is no C compiler")
 
     @property
@@ -63,7 +63,7 @@ class CCompiler:
 
         # Asking the compiler for its version would cost every start a process.
         version = Path(self.command[0]).stat().st_mtime_ns
-        return cached_file(f"{os.uname().machine} {command} {version} {source}", ".so", run, _is_sealed)
+        return cached_file(f"{system.architecture()} {command} {version} {source}", ".so", run, _is_sealed)
 
     @functools.cache  # noqa: B019 (a library is never unloaded either)
     def load(self, program: Program) -> ctypes.CDLL:
@@ -83,13 +83,3 @@ def _sealed(library: bytes) -> bytes:
 
 def _is_sealed(content: bytes) -> bool:
     return _sealed(content[:-_SEAL_BYTES]) == content
-
-
-@functools.cache
-def _has_avx2() -> bool:
-    try:
-        with Path("/proc/cpuinfo").open() as file:
-            flags = next((line for line in file if re.match(r"flags\s*:", line)), "")
-    except OSError:
-        return False
-    return set(_AVX2_FEATURES) <= set(flags.split())

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ninfer import system
 from ninfer.devices.program import Program
 from ninfer.errors import DeviceError
 
@@ -54,10 +55,7 @@ def cached_file(recipe: str, suffix: str, build: Callable[[], bytes], is_whole: 
 def _cache_folder() -> Path:
     if named := os.environ.get("NINFER_CACHE_DIR"):
         return Path(named, "kernels")
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ninfer", "kernels")
-    except RuntimeError:  # a user without an entry in /etc/passwd, as in some containers
-        return Path("/.cache/ninfer/kernels")
+    return system.user_cache_folder() / "ninfer" / "kernels"
 
 
 def _write(path: Path, content: bytes) -> Path:
@@ -79,7 +77,7 @@ def in_parallel(
 ) -> None:
     """Runs a compiler on every core. Both NVRTC and a subprocess leave the interpreter free."""
     programs = list(programs)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(system.logical_cores()) as pool:
         for done, _ in enumerate(pool.map(build, programs), start=1):
             if progress:
                 progress(done, len(programs))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 
+from ninfer import system
 from ninfer.errors import DeviceError
 
 
@@ -23,7 +24,7 @@ _DEPENDENT_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(system.CUDA_DRIVER_LIBRARY)
 
 
 def gpu_count() -> int:

@@ -7,7 +7,7 @@ from types import MappingProxyType
 import attrs
 
 from ninfer.devices.card import Card
-from ninfer.devices.discovery import find_c_compiler, find_gpu, free_host_bytes, physical_cores
+from ninfer.devices.discovery import find_c_compiler, find_gpu
 from ninfer.engine.cache.budget import ram_pages
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.ops.slots import PAGE_TOKENS
@@ -18,6 +18,7 @@ from ninfer.plan.residency import UNUSED_DRAFTER, DoesNotFitError, ResidencyPlan
 from ninfer.plan.savings import FitReport, MemorySaving, alternatives
 from ninfer.plan.sizing import fit_memory, grown_width
 from ninfer.registry import Registry
+from ninfer.system import free_host_bytes, physical_cores
 
 __all__ = [
     "DRIVER",

@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
+from ninfer import system
 from ninfer.chat.settings import Settings
 from ninfer.errors import EngineStoppedError, OptionError
-from ninfer.server import heap
 from ninfer.server.app import LANES, create_app, create_loading_app
 from ninfer.server.backend import Backend
 from ninfer.server.gate import AuthMiddleware
@@ -63,10 +63,11 @@ class Server:
             on_failure.callback(self._transport.close)
             warn_if_open(address, port, options)
             with contextlib.suppress(OptionError):  # if it cannot be built, the requests that need it are told
-                service.input_processor.constraint_compiler()  # holds the GIL for a second, so better now than mid-stream
+                # Building it holds the GIL for a second, which is better done now than during a stream.
+                service.input_processor.constraint_compiler()
             service.start(progress)
             on_failure.callback(service.close)
-            heap.pin_thresholds()
+            system.pin_malloc_thresholds()
             backend = Backend(service, options, flags)
             self._request_log = RequestLog(Metrics(service, backend.model_id), records)
             public = attrs.asdict(options) | {"api_key": options.api_key and "redacted"}

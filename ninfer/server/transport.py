@@ -15,19 +15,12 @@ from waitress.parser import HTTPRequestParser
 from waitress.server import create_server
 from waitress.task import ErrorTask, ThreadedTaskDispatcher
 
+from ninfer import system
 from ninfer.errors import OptionError
 from ninfer.server.errors import ApiError, dialect_of, new_id
 from ninfer.server.gate import AuthMiddleware
 from ninfer.server.request_log import log_refusal
 
-# A peer that vanishes without closing, or stops reading, is dropped after about 20 s.
-_PEER_CHECKS = [
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
-    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 15_000),
-]
 _SPARE_THREADS = 8  # for /metrics and refusals while every generating request holds one
 _DRAIN_SECONDS = 5.0
 _LINGER_SECONDS = 30.0
@@ -40,7 +33,7 @@ def bind(host: str, port: int) -> socket.socket:
             addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
             family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
             listener = on_failure.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            system.allow_rebinding(listener)
             listener.bind(address)
             listener.listen()  # only now is the port ours: with SO_REUSEADDR, two sockets may both be bound to it
         except (OSError, UnicodeError) as error:
@@ -72,9 +65,10 @@ class Transport:
         """
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request waits for a thread
         self.app = app  # may be replaced at any time
-        server: Any
-        server = create_server(
+        self._sockets: dict[int, Any] = {}  # waitress keeps the listener and every connection here, by descriptor
+        server: Any = create_server(
             lambda environ, start_response: self.app(environ, start_response),
+            map=self._sockets,
             sockets=[listener],
             ident="ninfer",
             threads=held_requests + _SPARE_THREADS,
@@ -92,7 +86,7 @@ class Transport:
             pool.set_thread_count(threads)
             self._pools |= dict.fromkeys(paths, pool)
         server.channel_class, server.gate, server.add_task = _Channel, gate, self._dispatch
-        server.adj.socket_options = [*server.adj.socket_options, *_PEER_CHECKS]
+        server.adj.socket_options = [*server.adj.socket_options, *system.keepalive_options()]
         self._server = server
         self._thread = threading.Thread(target=server.run, name="ninfer http", daemon=True)
         self._thread.start()
@@ -106,7 +100,7 @@ class Transport:
             time.sleep(0.01)
         for pool in {server.task_dispatcher, *self._pools.values()}:
             pool.shutdown(timeout=1)
-        server.trigger.pull_trigger(lambda: wasyncore.close_all(server._map))
+        server.trigger.pull_trigger(lambda: wasyncore.close_all(self._sockets))
         self._thread.join(_DRAIN_SECONDS)
 
     def _dispatch(self, channel: Any) -> None:

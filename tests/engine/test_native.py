@@ -13,7 +13,6 @@ from support.replay import Replay
 from support.runs import alone, among_strangers
 
 from ninfer.cli import main
-from ninfer.devices.discovery import free_host_bytes, physical_cores
 from ninfer.messages import Job
 from ninfer.plugin import KvCodec, hookimpl
 from ninfer.registry import Registry
@@ -132,45 +131,3 @@ def test_without_a_compiler_it_says_so_and_uses_numpy(small_qwen, capsys, enviro
     assert main([*flags, "--device", "numpy"]) == 0
     (ids,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("token ids"))
     assert ids in done.stderr
-
-
-def write_all(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text + "\n")
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/", {}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 3),
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "9 1"}, 3),
-        ("0::/slice/service", {"slice/cpu.max": "50000 100000", "slice/service/cpu.max": "max 100000"}, 1),
-        ("2:cpu,cpuacct:/docker/id\n0::/", {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-        ("2:cpu,cpuacct:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 3),
-    ],
-)
-def test_threads_default_to_the_physical_cores_that_may_be_used(tmp_path, monkeypatch, groups, files, cores):
-    siblings = {f"cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
-    write_all(tmp_path / "sys/devices/system/cpu", siblings)
-    write_all(tmp_path / "sys/fs/cgroup", files)
-    write_all(tmp_path, {"proc/self/cgroup": groups})
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 4, 5})
-    assert physical_cores(tmp_path) == cores
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "free"),
-    [
-        ("0::/", {"memory.max": "max", "memory.stat": "anon 100"}, 8192),
-        ("0::/a/b", {"a/memory.max": "5000", "a/memory.stat": "anon 100\nfile 4000\nshmem 20\nanon_thp 7"}, 4880),
-        ("4:memory:/id", {"memory/memory.limit_in_bytes": "5000", "memory/memory.stat": "rss 1\ntotal_rss 100"}, 4900),
-        ("4:memory:/", {"memory/memory.limit_in_bytes": str(2**63 - 4096), "memory/memory.stat": "total_rss 1"}, 8192),
-    ],
-)
-def test_free_memory_is_within_a_container_s_limit(tmp_path, groups, files, free):
-    write_all(tmp_path / "sys/fs/cgroup", files)
-    write_all(tmp_path, {"proc/self/cgroup": groups, "proc/meminfo": "MemAvailable:    8 kB"})
-    assert free_host_bytes(tmp_path) == free

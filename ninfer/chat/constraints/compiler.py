@@ -3,13 +3,13 @@
 import functools
 import json
 import logging
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import llguidance
 
+from ninfer import system
 from ninfer.chat.constraints.grammar import Grammar, GrammarPart
 from ninfer.chat.constraints.masks import GrammarMasks
 from ninfer.chat.tokenizer import Tokenizer
@@ -18,6 +18,7 @@ from ninfer.errors import ConstraintError, GenerationError, OptionError
 log = logging.getLogger(__name__)
 
 _TRIAL = Path(__file__).with_name("trial.py")
+_TRIAL_MEMORY_BYTES, _TRIAL_CPU_SECONDS = 2**30, 2
 _TRIALS_AT_ONCE = threading.Semaphore(2)  # which bounds the memory that they take together
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -95,7 +96,7 @@ def _tried_out(main: str, parts: tuple[GrammarPart, ...]) -> str:
     command = [sys.executable, "-I", "-S", "-c", launch, *map(str, paths)]
     try:
         with _TRIALS_AT_ONCE:
-            trial = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
+            trial = system.run_limited(command, json.dumps(request).encode(), _TRIAL_MEMORY_BYTES, _TRIAL_CPU_SECONDS)
     except OSError as error:
         raise GenerationError(f"cannot start {sys.executable} to compile the constraints: {error}") from None
     said = {key: value for line in trial.stdout.split(b"\n")[:-1] for key, value in json.loads(line).items()}

@@ -10,7 +10,6 @@ stdin has {"main": Lark, "parts": [{"name", "syntax", "source", "strict"}, ...]}
 
 import json
 import re
-import resource
 import sys
 import threading
 from typing import Any
@@ -19,9 +18,7 @@ import llguidance
 from json_schemas import enforceable  # type: ignore[import-not-found]  # beside this script
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-_MEMORY_BYTES = 2**30
 _STACK_BYTES = 2**20  # well under that of the threads that use the grammar afterwards
-_CPU_SECONDS = 2
 
 
 class _Bytes:
@@ -89,13 +86,6 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    for limit, most in (
-        (resource.RLIMIT_DATA, _MEMORY_BYTES),
-        (resource.RLIMIT_CPU, _CPU_SECONDS),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
     threading.stack_size(_STACK_BYTES)
     worker = threading.Thread(target=_main)
     worker.start()

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.util
 import logging
-import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Protocol
 import attrs
 import numpy as np
 
+from ninfer import system
 from ninfer.chat.conversation import MEDIA_NAMES, Attachment, Conversation, Notice
 from ninfer.chat.media.processor import MediaLayout, MediaProcessor, MultimodalTemplate
 from ninfer.chat.media.sources import Sources
@@ -82,7 +82,7 @@ class MediaReader:
                 log.warning("%s will be refused, since %s is missing; pip install 'ninfer[vision]'", kind, library)
         self._allow_private = options.allow_private_media
         self._store = MediaStore((options.media_cache_mib << 20) // 2, options.media_live_mib << 20)
-        self._threads = options.media_preprocess_threads or min(16, len(os.sched_getaffinity(0)))
+        self._threads = options.media_preprocess_threads or min(16, system.logical_cores())
         self._decoders = threading.Semaphore(self._threads)
 
     def survey(

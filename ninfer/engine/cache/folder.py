@@ -1,7 +1,6 @@
 """The folder of --context-store: one engine has it at a time, and each model has a private folder inside it."""
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -9,6 +8,7 @@ import stat
 import time
 from pathlib import Path
 
+from ninfer import system
 from ninfer.engine.cache.tree import NAME_BYTES
 from ninfer.errors import OptionError
 
@@ -47,21 +47,20 @@ class Folder:
         """`most_bytes` is for all models together, and by default half of what the disk could give them."""
         root = require_usable(location)
         self.path = root / f"v{VERSION}-{identity.hex()}"
-        self._lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)  # the system unlocks it however the process ends
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._make_private()
-            others = {each: _usage(each) for each in root.iterdir() if each != self.path and _is_ours(each)}
-            stored = _usage(self.path)[1] + sum(nbytes for _, nbytes in others.values())
-            most_bytes = most_bytes or (shutil.disk_usage(root).free + stored) // 2
-            self.capacity_bytes = most_bytes - _trim(others, most_bytes // 2, time.time() - ttl_seconds)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, BlockingIOError):
+        with contextlib.ExitStack() as on_failure:
+            try:
+                self._lock = system.lock_folder(root)
+                on_failure.callback(self.close)
+                self._make_private()
+                others = {each: _usage(each) for each in root.iterdir() if each != self.path and _is_ours(each)}
+                stored = _usage(self.path)[1] + sum(nbytes for _, nbytes in others.values())
+                most_bytes = most_bytes or (shutil.disk_usage(root).free + stored) // 2
+                self.capacity_bytes = most_bytes - _trim(others, most_bytes // 2, time.time() - ttl_seconds)
+            except BlockingIOError:
                 raise InUseError from None
-            if isinstance(error, OSError):
+            except OSError as error:
                 raise OptionError(f"--context-store cannot use {location}: {error.strerror}; name another") from None
-            raise
+            on_failure.pop_all()
 
     def close(self) -> None:
         os.close(self._lock)
@@ -78,7 +77,7 @@ def _is_ours(path: Path) -> bool:
     if not _OWN_FOLDER.fullmatch(path.name):
         return False
     status = path.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return stat.S_ISDIR(status.st_mode) and system.is_own_file(status)
 
 
 def _usage(folder: Path) -> tuple[float, int]:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ninfer import system
 from ninfer.devices.copier import Transfer
 from ninfer.engine.cache.folder import PARTIAL, VERSION, Folder, own_files
 from ninfer.engine.cache.tree import KEY, Node, Snapshot
@@ -88,7 +89,7 @@ class Store:
             path = self._path(node)
             partial = path.with_suffix(PARTIAL)
             try:
-                with open(partial, "wb", opener=_open_private) as file:
+                with open(partial, "wb", opener=system.open_private) as file:
                     file.write(_header(node))
                     for index, page in enumerate(pages):
                         if self._closing:
@@ -113,7 +114,7 @@ class Store:
         start = _HEADER.size + (node.position + 1) * KEY.itemsize if isinstance(node, Snapshot) else 0
         try:
             with self._path(node).open("rb", buffering=0) as file:
-                count = os.preadv(
+                count = system.read_into(
                     file.fileno(), [*(each.data for each in buffers), stored], start + index * record_bytes
                 )
         except OSError as error:
@@ -131,7 +132,3 @@ def _checksum(node: Node, index: int, buffers: list[np.ndarray]) -> bytes:
     for each in buffers:
         checksum = zlib.crc32(each.data, checksum)
     return checksum.to_bytes(_CHECKSUM_BYTES, "little")
-
-
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

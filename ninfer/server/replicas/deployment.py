@@ -31,9 +31,9 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from ninfer import system
 from ninfer.errors import NinferError, OptionError
 from ninfer.options import Options
-from ninfer.server import heap
 from ninfer.server.errors import ApiError, dialect_of, new_id
 from ninfer.server.gate import AuthMiddleware
 from ninfer.server.options import ServerOptions
@@ -136,7 +136,7 @@ class Ingress:
 
     def __init__(self, replicas: Any, server_options: ServerOptions, address: str) -> None:
         _keep_to_loopback(server_options)
-        heap.pin_thresholds()
+        system.pin_malloc_thresholds()
         self._replicas = replicas.options(stream=True)
         self._gate = AuthMiddleware(server_options, address)
         self._max_mib = server_options.max_request_mib

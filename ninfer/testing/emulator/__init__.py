@@ -17,6 +17,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from ninfer import system
 from ninfer.devices.card import PORTABLE_SHARED_BYTES, Card
 from ninfer.devices.compiler import cached_file, in_parallel
 from ninfer.devices.device import WORKSPACE, Argument, GroupScales, c_arguments
@@ -93,7 +94,7 @@ class EmulatedDevice(NumpyDevice):
         """Each allocation ends where an inaccessible page begins, and scratch memory starts as NaN."""
         usable = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + usable), ctypes.c_size_t(mmap.PAGESIZE), 0)
+        system.make_guard_page(pages.ctypes.data + usable)
         memory = pages[(usable - nbytes) // 32 * 32 :][:nbytes]
         if purpose == WORKSPACE:
             memory[:] = 0xFF
