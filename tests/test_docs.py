@@ -1,4 +1,4 @@
-"""The manual against the program: its commands run, or parse where they need a GPU, and its flag tables are right."""
+"""Checks the manual against the program: its commands run or parse, and its flags, links and paths are real."""
 
 import ast
 import importlib
@@ -16,6 +16,7 @@ import pytest
 from support.scripted import write_checkpoint
 from support.serving import serving
 
+import ninfer_example
 from ninfer import cli
 from ninfer.cli.flags import Command, engine_flags
 from ninfer.cli.terminal import log
@@ -40,6 +41,7 @@ SCRIPTS = [
     if language in ("sh", "console")
 ]
 REGISTRY = Registry()
+ADDRESS = "http://127.0.0.1:8080"
 
 
 def commands_in(script):
@@ -97,29 +99,100 @@ def parse(argv):
 
 
 @pytest.mark.parametrize(("page", "words"), documented("ninfer", "ninfer-serve", "ninfer-perplexity"))
-def test_ninfers_commands(page, words, small_qwen):
+def test_ninfers_commands(page, words, small_qwen, capsys, monkeypatch):
+    """Every command parses and names real plugins. Those that need no GPU and no download also run."""
+    registry = Registry([ninfer_example]) if page == "docs/plugin-tutorial.md" else REGISTRY
+    monkeypatch.setattr("ninfer.cli.installed.Registry", lambda: registry)
     argv = [*words[0].split("-")[1:], *words[1:]]
-    if {"--help", "--version"} & set(argv):
-        return
     name, arguments, options = parse(argv)
-    if {"mid4", "span8", "bigram"} & set(argv):
-        return  # these are the example plugin's, which .ci/run installs and runs
-    chosen = [(REGISTRY.weight_schemes, options.weights), (REGISTRY.kv_codecs, options.kv_dtype)]
-    assert all(value is None or catalog[value] for catalog, value in [*chosen, (REGISTRY.proposers, options.spec)])
-    if name == "plugins" or (name, page) == ("plan", "README.md"):
+    chosen = [(registry.weight_schemes, options.weights), (registry.kv_codecs, options.kv_dtype)]
+    assert all(value is None or catalog[value] for catalog, value in [*chosen, (registry.proposers, options.spec)])
+    if name == "plugins":
         assert cli.main(argv) == 0
+        assert re.search(r"^weight scheme +mid4 ", capsys.readouterr().out, re.M)
+    elif (name, page) == ("plan", "README.md"):
+        assert cli.main(argv) == 0
+        assert re.search(r"^spare +[\d.]+ GiB$", capsys.readouterr().out, re.M)
     elif "prompt" in arguments.given and not options.draft_model:  # a small model stands in
         argv[argv.index(arguments.model)] = str(small_qwen)
-        assert cli.main([*argv, "--device", "numpy", "--max-new", "2", "--max-context", "256"]) == 0
+        small = ["--device", "numpy", "--max-context", "256", "--max-new", "2", "--ignore-eos", "--print-token-ids"]
+        assert cli.main([*argv, *small]) == 0
+        assert re.search(r"^token ids: \d+ \d+$", capsys.readouterr().err, re.M)
+
+
+def test_the_plan_on_the_memory_page_is_what_the_command_prints(capsys):
+    """The lines must be the same. The main figures may drift by 1%, since every new kernel moves them a little."""
+    [block] = [body for page, language, body in BLOCKS if (page, language) == ("docs/memory.md", "console")]
+    command, _, sample = block.partition("\n")
+    assert cli.main(shlex.split(command)[2:]) == 1  # the page shows a model that does not fit
+    printed, shown = (
+        {label: rest for label, *rest in (re.split(r"  +", line) for line in text.splitlines() if line)}
+        for text in (capsys.readouterr().out, sample)
+    )
+    assert printed.keys() == shown.keys()
+    for label in ("largest context", "weights", "KV cache", "total"):
+        now, then = (float(lines[label][0].split()[0].replace(",", "")) for lines in (printed, shown))
+        assert now == pytest.approx(then, rel=0.01), label
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_curl_commands_are_answered(tmp_path):
-    with serving(write_checkpoint(tmp_path / "model")) as served:
+    answers = {}
+    with serving(write_checkpoint(tmp_path / "model"), max_context=4096) as served:
+        served.script.reasoning, served.script.answer = "A greeting.", "Good day."
         for _, words in (each.values for each in documented("curl")):
-            assert any(word.startswith("http://127.0.0.1:8080") for word in words)
-            ours = [word.replace("http://127.0.0.1:8080", served.url) for word in words]
-            subprocess.run([*ours, "--fail", "--silent", "--noproxy", "*"], check=True, capture_output=True)
+            [route] = [word.removeprefix(ADDRESS) for word in words if word.startswith(ADDRESS)]
+            ours = [*(word.replace(ADDRESS, served.url) for word in words), "--fail", "--silent", "--noproxy", "*"]
+            answers[route] = json.loads(subprocess.run(ours, check=True, capture_output=True).stdout)
+
+    [model] = answers.pop("/v1/models")["data"]
+    assert (model["id"], model["max_model_len"]) == ("scripted", 4096)
+    [chat] = answers.pop("/v1/chat/completions")["choices"]
+    assert (chat["message"]["reasoning_content"], chat["message"]["content"]) == ("A greeting.", "Good day.")
+    [echo] = answers.pop("/v1/completions")["choices"]
+    assert echo["text"] == "".join(echo["logprobs"]["tokens"]) == "One two three"
+    first, *others = echo["logprobs"]["token_logprobs"]
+    assert first is None and len(others) == len(echo["text"]) - 1 and max(others) < 0  # a token for each byte
+    assert not answers, "check what these routes answer"
+
+
+def prose(text):
+    return re.sub(r"^```.*?^```", "", text, flags=re.M | re.S)
+
+
+def anchors_in(text):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(text), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_relative_link_and_anchor_resolves():
+    broken, followed = [], 0
+    for page, text in {**PAGES, "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}.items():
+        for link in re.findall(r"\]\((?!https?:)([^)]*)\)", prose(text)):
+            path, _, anchor = link.partition("#")
+            target = (ROOT / page).parent / path if path else ROOT / page
+            followed += 1
+            # With two headings of one name, a link would reach the first, whichever was meant.
+            if not target.exists() or (anchor and anchors_in(target.read_text()).count(anchor) != 1):
+                broken.append(f"{page}: {link}")
+    assert not broken, "\n".join(broken)
+    assert followed > 100
+
+
+def test_the_pages_that_code_and_messages_name_exist():
+    files = [path for folder in ("ninfer", "plugins", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    files += [*(ROOT / "deploy").iterdir(), ROOT / "Dockerfile", ROOT / "Makefile"]
+    named = {page for path in files for page in re.findall(r"\bdocs/[\w-]+\.md", path.read_text())}
+    assert named and named <= PAGES.keys()
+
+
+def test_the_readme_lists_every_page_in_at_most_16_rows():
+    rows = [row["Page"] for page, row in table_rows() if page == "README.md" and "Page" in row]
+    assert sorted(re.search(r"\((.*)\)", row)[1] for row in rows) == [
+        page for page in PAGES if page.startswith("docs/")
+    ]
+    assert len(rows) <= 16
 
 
 def test_extras_and_targets_exist():
