@@ -12,8 +12,8 @@ from ninfer.chat.resources import read_text_file
 from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError, PromptError
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Fields, Json, describe, portable
 from ninfer.server.openai.chat_completions import read_overrides, read_tools
+from ninfer.server.parsing.fields import Fields, Json, describe, portable
 
 _HINTS = ("model", "stream", "stream_options", "store", "user", "metadata")  # none of them can change the reply
 

@@ -20,7 +20,7 @@ from ninfer.errors import OptionError
 from ninfer.options import Options, declared_options
 from ninfer.registry import Registry
 from ninfer.server.options import ServerOptions
-from ninfer.server.overrides import default_flags
+from ninfer.server.parsing.overrides import default_flags
 from ninfer.service import Service
 
 if TYPE_CHECKING:

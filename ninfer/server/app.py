@@ -10,17 +10,18 @@ from typing import Any
 import falcon
 from falcon import Request, Response
 
-from ninfer.server import heap, metrics, page
+from ninfer.server import metrics, page
 from ninfer.server.anthropic import messages_input
 from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
-from ninfer.server.fields import Fields, Json, describe, parse_body
-from ninfer.server.gate import AuthMiddleware
-from ninfer.server.id_lists import IdListParser
+from ninfer.server.guards import heap_trim
+from ninfer.server.guards.auth import AuthMiddleware
+from ninfer.server.guards.prompt_length import screen
 from ninfer.server.openai import chat_completions, completions, responses_input
 from ninfer.server.openai.response_store import ResponseStore
+from ninfer.server.parsing.fields import Fields, Json, describe, parse_body
+from ninfer.server.parsing.token_id_lists import IdListParser
 from ninfer.server.request_log import RequestLog, RequestRecord, log_refusal
-from ninfer.server.screen import screen
 from ninfer.server.writer import to_json
 
 _CLIENT_LEFT = 499  # nobody reads it
@@ -113,7 +114,7 @@ class _Middleware:
             response.status, response.complete = falcon.HTTP_204, True
 
     def process_response(self, request: Request, response: Response, resource: object, succeeded: bool) -> None:
-        heap.trim_after(request.context.get("body_bytes") or 0)
+        heap_trim.trim_after(request.context.get("body_bytes") or 0)
 
 
 class _Routes:
@@ -252,6 +253,6 @@ def _send_error(
         failure = as_api_error(error)
     if not request.context.logged:
         log_refusal(request.context.id, request.method, gate.redact(request.path), failure)
-    heap.drop_frames(error)
+    heap_trim.drop_frames(error)
     dialect = dialect_of(request.path)
     _send(response, dialect.error_body(failure, request.context.id), dialect.status(failure))

@@ -15,9 +15,9 @@ from ninfer.chat.settings import Settings
 from ninfer.errors import OptionError
 from ninfer.server.choices import Choices, Prompt
 from ninfer.server.errors import as_api_error
-from ninfer.server.fields import Json
 from ninfer.server.options import ServerOptions
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Json
+from ninfer.server.parsing.overrides import RequestOverrides
 from ninfer.server.request_log import RequestRecord
 from ninfer.server.writer import Writer
 from ninfer.service import Service

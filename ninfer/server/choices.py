@@ -12,8 +12,8 @@ from ninfer.chat.stream import Stream
 from ninfer.errors import QueueFullError
 from ninfer.messages import Reuse
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Json
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Json
+from ninfer.server.parsing.overrides import RequestOverrides
 from ninfer.server.writer import Writer, added_up
 from ninfer.service import Service
 

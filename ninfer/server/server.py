@@ -14,7 +14,7 @@ from ninfer.chat.settings import Settings
 from ninfer.errors import EngineStoppedError, OptionError
 from ninfer.server.app import LANES, create_app, create_loading_app
 from ninfer.server.backend import Backend
-from ninfer.server.gate import AuthMiddleware
+from ninfer.server.guards.auth import AuthMiddleware
 from ninfer.server.metrics import Metrics
 from ninfer.server.options import ServerOptions
 from ninfer.server.request_log import RecordFile, RequestLog

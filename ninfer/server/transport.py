@@ -18,7 +18,7 @@ from waitress.task import ErrorTask, ThreadedTaskDispatcher
 from ninfer import system
 from ninfer.errors import OptionError
 from ninfer.server.errors import ApiError, dialect_of, new_id
-from ninfer.server.gate import AuthMiddleware
+from ninfer.server.guards.auth import AuthMiddleware
 from ninfer.server.request_log import log_refusal
 
 _SPARE_THREADS = 8  # for /metrics and refusals while every generating request holds one

@@ -11,7 +11,7 @@ import attrs
 from ninfer.chat.events import Arguments, CallEnd, CallStart, Candidate, Event, Reasoning, Reply, Text, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import ApiError, new_id
-from ninfer.server.fields import Json, portable
+from ninfer.server.parsing.fields import Json, portable
 
 # It writes ASCII, so that no line splitter trips.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode

@@ -8,7 +8,7 @@ from support.replies import ask
 from support.scripted import call
 from support.serving import CHAT, COMPLETIONS, DIALECTS, MESSAGES, asking, serving, tool
 
-from ninfer.server.fields import parse_body
+from ninfer.server.parsing.fields import parse_body
 
 INFINITY = float("inf")
 

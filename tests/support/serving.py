@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ninfer.options import Options, declared_options
 from ninfer.registry import Registry
 from ninfer.server.options import ServerOptions
-from ninfer.server.overrides import default_flags
+from ninfer.server.parsing.overrides import default_flags
 from ninfer.server.server import Server
 from ninfer.service import Service
 from support.scripted import ScriptedPlugin

@@ -6,7 +6,7 @@ from ninfer.chat.arguments import read_arguments
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import ANTHROPIC, ApiError, new_id
-from ninfer.server.fields import Json
+from ninfer.server.parsing.fields import Json
 from ninfer.server.writer import OutputPart, Writer
 
 _STOP_REASONS = {

@@ -6,10 +6,10 @@ from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.from_json import read_conversation
 from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
-from ninfer.server.fields import Fields, Json
 from ninfer.server.openai.chunks import ChunkWriter, Envelope
 from ninfer.server.openai.fields import take_completion_fields, take_tool_choice
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Fields, Json
+from ninfer.server.parsing.overrides import RequestOverrides
 from ninfer.server.writer import OutputPart, logprobs_json
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moderation": ()}

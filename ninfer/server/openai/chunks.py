@@ -6,8 +6,8 @@ import time
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.chat.stream import Stream
 from ninfer.server.errors import OPENAI, ApiError
-from ninfer.server.fields import Fields, Json
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Fields, Json
+from ninfer.server.parsing.overrides import RequestOverrides
 from ninfer.server.writer import OutputPart, Writer, added_up
 
 _FINISH_REASONS = {"tool_calls": "tool_calls", "length": "length", "context": "length"}

@@ -10,10 +10,10 @@ from ninfer.chat.stream import Stream
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
-from ninfer.server.fields import Fields, Json
 from ninfer.server.openai.chunks import ChunkWriter, Envelope
 from ninfer.server.openai.fields import take_completion_fields
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Fields, Json
+from ninfer.server.parsing.overrides import RequestOverrides
 from ninfer.server.writer import OutputPart
 from ninfer.token_ids import TokenIds
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ninfer.chat.settings import MAX_LOGIT_BIAS
-from ninfer.server.fields import FOREIGN_CONSTRAINTS, Fields, parse_json
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import FOREIGN_CONSTRAINTS, Fields, parse_json
+from ninfer.server.parsing.overrides import RequestOverrides
 
 MAX_SAMPLES = 128  # OpenAI's limit for `n`
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import attrs
 
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Fields, Json, describe
+from ninfer.server.parsing.fields import Fields, Json, describe
 
 _PAGE_SIZES = range(1, 101)
 _INPUT_ITEM_ID = re.compile(r"(?:msg|item)_(.+)_[0-9]+")

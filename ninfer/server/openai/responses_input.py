@@ -7,14 +7,14 @@ from ninfer.chat.message_reader import MessageReader
 from ninfer.chat.settings import EFFORTS
 from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import new_id
-from ninfer.server.fields import Fields, Json
-from ninfer.server.history import refuse_foreign_formats
 from ninfer.server.openai.fields import take_format, take_tool_choice
 from ninfer.server.openai.response_store import ResponseStore, StoredResponse, input_item_id
 from ninfer.server.openai.responses_items import kind_of, read_items
 from ninfer.server.openai.responses_output import ResponsesWriter
 from ninfer.server.openai.responses_tools import Toolbox, flat_name
-from ninfer.server.overrides import RequestOverrides
+from ninfer.server.parsing.fields import Fields, Json
+from ninfer.server.parsing.overrides import RequestOverrides
+from ninfer.server.parsing.tool_changes import refuse_foreign_formats
 
 _MAX_METADATA = 16, 64, 512  # pairs, and characters in a key and in a value
 

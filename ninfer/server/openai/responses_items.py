@@ -8,9 +8,9 @@ from ninfer.chat.arguments import as_text, read_arguments
 from ninfer.chat.conversation import Message, Notice, ToolCall
 from ninfer.chat.history import merge_neighbours
 from ninfer.chat.message_reader import MessageReader, Object, Piece, call_id, entries, thought_in, type_of
-from ninfer.server.fields import Fields
-from ninfer.server.history import introduce, unavailable
 from ninfer.server.openai.responses_tools import SEARCH, Origin, Toolbox
+from ninfer.server.parsing.fields import Fields
+from ninfer.server.parsing.tool_changes import introduce, unavailable
 
 _OWN_REASONING = "ninfer."  # marks the `encrypted_content` that this server wrote
 _SKIPPED = ("compaction", "compaction_summary", "compaction_trigger", "reasoning_deadline")  # for OpenAI's models alone

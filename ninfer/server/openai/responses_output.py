@@ -8,9 +8,9 @@ from typing import Any
 from ninfer.chat.arguments import read_arguments
 from ninfer.chat.events import Reply, TokenLogprob
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Json
 from ninfer.server.openai.responses_items import pack_reasoning
 from ninfer.server.openai.responses_tools import SEARCH, Toolbox
+from ninfer.server.parsing.fields import Json
 from ninfer.server.writer import OutputPart, Writer, logprobs_json
 
 # Kind of item -> (its id's prefix, the stem of its delta and done events, the done event's field for the whole text)

@@ -10,8 +10,8 @@ from ninfer.chat.from_json import read_tool
 from ninfer.chat.message_reader import entries
 from ninfer.errors import PromptError
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Fields, describe
-from ninfer.server.history import log_left_out
+from ninfer.server.parsing.fields import Fields, describe
+from ninfer.server.parsing.tool_changes import log_left_out
 
 SEARCH = "tool_search"
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import attrs
 
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import Fields, parse_body
+from ninfer.server.parsing.fields import Fields, parse_body
 
 _REPLICA_IN_ID = re.compile(r"resp_([^_/]+)_[0-9a-f]+")
 _RAW_OPENING = 1024  # characters or tokens of a prompt that has no turns

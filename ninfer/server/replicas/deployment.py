@@ -35,7 +35,7 @@ from ninfer import system
 from ninfer.errors import NinferError, OptionError
 from ninfer.options import Options
 from ninfer.server.errors import ApiError, dialect_of, new_id
-from ninfer.server.gate import AuthMiddleware
+from ninfer.server.guards.auth import AuthMiddleware
 from ninfer.server.options import ServerOptions
 from ninfer.server.replicas.affinity import Affinity, affinity_of
 from ninfer.server.request_log import log_refusal

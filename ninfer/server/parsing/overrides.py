@@ -9,9 +9,9 @@ from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, OptionError
 from ninfer.options import Option, declared_options
 from ninfer.server.errors import ApiError, as_api_error
-from ninfer.server.fields import Fields
 from ninfer.server.options import ServerOptions
-from ninfer.server.thinking_fields import thinking_overrides
+from ninfer.server.parsing.fields import Fields
+from ninfer.server.parsing.thinking import thinking_overrides
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024

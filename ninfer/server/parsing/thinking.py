@@ -6,7 +6,7 @@ They come from OpenAI, Anthropic, vLLM, SGLang, llama.cpp, Ollama, LM Studio, Op
 from collections.abc import Iterator
 from typing import Any
 
-from ninfer.server.fields import Fields
+from ninfer.server.parsing.fields import Fields
 
 _SWITCHES = ("enable_thinking", "thinking", "think", "reasoning")
 _BUDGETS = ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import describe
 from ninfer.server.options import ServerOptions
+from ninfer.server.parsing.fields import describe
 
 Headers = Callable[[str], str | None]  # a header's value, by its name in lower case
 

@@ -9,7 +9,7 @@ import pytest
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, asking, tool
 
 from ninfer.server import scanner
-from ninfer.server.scanner import Scanner, UnscannableError
+from ninfer.server.guards.json_scanner import Scanner, UnscannableError
 
 TEXT = "Some words, and more. " * 50_000 + "\U0001f600<"
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": json.dumps({"text": TEXT})}}

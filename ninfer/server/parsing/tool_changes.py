@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from ninfer.chat.conversation import Tool
-from ninfer.server.fields import FOREIGN_CONSTRAINTS, Fields
+from ninfer.server.parsing.fields import FOREIGN_CONSTRAINTS, Fields
 
 log = logging.getLogger(__name__)
 

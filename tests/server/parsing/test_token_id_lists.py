@@ -7,7 +7,7 @@ import pytest
 from support.serving import COMPLETIONS
 
 from ninfer.server import id_lists
-from ninfer.server.fields import parse_body
+from ninfer.server.parsing.fields import parse_body
 from ninfer.token_ids import TokenIds
 
 SHAPES = [

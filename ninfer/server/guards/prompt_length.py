@@ -12,8 +12,8 @@ from collections import deque
 from ninfer.chat.tokenizer import Tokenizer
 from ninfer.errors import ContextLengthError
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import MAX_OBJECTS
-from ninfer.server.scanner import Scanner, Span, UnscannableError
+from ninfer.server.guards.json_scanner import Scanner, Span, UnscannableError
+from ninfer.server.parsing.fields import MAX_OBJECTS
 
 _LEAST_BYTES, _LEAST_BYTES_WHEN_COUNTING = 1 << 18, 1 << 21  # a smaller body is parsed, and counted exactly
 _MARGIN = 1.1  # for the tokens that cuts add

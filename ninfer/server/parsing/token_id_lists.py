@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ninfer.errors import PromptError
 from ninfer.lru import SegmentCache
 from ninfer.server.errors import ApiError
-from ninfer.server.fields import MAX_VALUES, Fields, parse_body
+from ninfer.server.parsing.fields import MAX_VALUES, Fields, parse_body
 
 _OPENING = re.compile(rb'"prompt"[ \t\r\n]*:[ \t\r\n]*\[')
 _SEGMENT_BYTES = 4096

@@ -11,7 +11,7 @@ import pytest
 from support.serving import CHAT, DIALECTS, MESSAGES, PATIENCE, RESPONSES, asking, serving, wait_until
 from waitress.buffers import OverflowableBuffer
 
-from ninfer.server.gate import AuthMiddleware
+from ninfer.server.guards.auth import AuthMiddleware
 from ninfer.server.options import ServerOptions
 
 KEY = {"x-api-key": "sesame"}
