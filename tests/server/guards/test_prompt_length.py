@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, asking, tool
 
-from ninfer.server import scanner
+from ninfer.server.guards import json_scanner
 from ninfer.server.guards.json_scanner import Scanner, UnscannableError
 
 TEXT = "Some words, and more. " * 50_000 + "\U0001f600<"
@@ -127,7 +127,7 @@ def scanned(source):
 def test_the_scanner_agrees_with_the_parser_and_survives_damage(monkeypatch):
     rng = random.Random(0)
     for _ in range(400):
-        monkeypatch.setattr(scanner, "_WINDOW_BYTES", rng.randrange(7, 40))
+        monkeypatch.setattr(json_scanner, "_WINDOW_BYTES", rng.randrange(7, 40))
         value = [random_value(rng), random_value(rng)]
         data = json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 9])).encode()
         skipper = Scanner(data)

@@ -6,7 +6,7 @@ import random
 import pytest
 from support.serving import COMPLETIONS
 
-from ninfer.server import id_lists
+from ninfer.server.parsing import token_id_lists
 from ninfer.server.parsing.fields import parse_body
 from ninfer.token_ids import TokenIds
 
@@ -23,8 +23,8 @@ FAULTS = ["", ",", "01", "-1", "1.5", "1e3", "true", '"]"', "[1]", "1 2", str(2*
 
 
 def test_every_body_reads_as_it_does_whole(monkeypatch):
-    monkeypatch.setattr(id_lists, "_SEGMENT_BYTES", 5)
-    rng, parser, taken = random.Random(0), id_lists.IdListParser(1000), 0
+    monkeypatch.setattr(token_id_lists, "_SEGMENT_BYTES", 5)
+    rng, parser, taken = random.Random(0), token_id_lists.IdListParser(1000), 0
     for _ in range(3000):
         entries = [
             rng.choice(FAULTS) if rng.random() < 0.05 else str(rng.randrange(200)) for _ in range(rng.randrange(12))
@@ -39,13 +39,13 @@ def test_every_body_reads_as_it_does_whole(monkeypatch):
 @pytest.fixture
 def parsed(monkeypatch):
     """Each segment that is parsed."""
-    integers, segments = id_lists._integers, []
-    monkeypatch.setattr(id_lists, "_integers", lambda segment: segments.append(segment) or integers(segment))
+    integers, segments = token_id_lists._integers, []
+    monkeypatch.setattr(token_id_lists, "_integers", lambda segment: segments.append(segment) or integers(segment))
     return segments
 
 
 def test_only_the_new_ids_are_parsed(parsed):
-    parser, ids = id_lists.IdListParser(60_000), list(range(50_000))
+    parser, ids = token_id_lists.IdListParser(60_000), list(range(50_000))
     parser.parse_body(json.dumps({"prompt": ids[:-20]}).encode())
     parsed.clear()
     prompt = parser.parse_body(json.dumps({"seed": 1, "prompt": ids}).encode()).json["prompt"]
