@@ -1,5 +1,6 @@
-"""Fixtures for the kernel's tests and the plugins'."""
+"""Options, markers and fixtures for the tests of the core and of the plugins."""
 
+import inspect
 import json
 import math
 import os
@@ -8,32 +9,43 @@ from pathlib import Path
 
 import pytest
 from support import checkpoints, multimodal
-from support.exhaustive import is_exhaustive
 
 from ninfer.engine.width_policy import WidthPolicy
 from ninfer.testing.devices import KINDS, open_test_device, require
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the cases of tests/support/exhaustive.py")
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that are marked `exhaustive`")
 
 
-def pytest_configure():
-    # For the workers and servers that start after this. Several BLAS pools on the same cores spin against each other.
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "exhaustive(when=None): a slow case that repeats a quicker one, and runs only with --exhaustive. "
+        "`when` takes some of the test's parameters by name, and says whether this case is such a one.",
+    )
+    # Several BLAS pools on the same cores spin against each other. Workers and servers inherit this setting.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def is_exhaustive(item):
+    def holds(when):
+        return when(**{name: item.callspec.params[name] for name in inspect.signature(when).parameters})
+
+    return any("when" not in mark.kwargs or holds(mark.kwargs["when"]) for mark in item.iter_markers("exhaustive"))
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item.name)])
-        items[:] = [item for item in items if not is_exhaustive(item.name)]
+        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item)])
+        items[:] = [item for item in items if not is_exhaustive(item)]
 
 
 @pytest.fixture(scope="session")
 def test_data():
     """The conformance data: trained models with their goldens, and the real configs, templates and tokenizer."""
     if folder := os.environ.get("NINFER_TEST_DATA"):
-        return Path(folder)
+        return Path(folder).resolve()  # some tests change the working directory
     return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("NINFER_TEST_DATA is not set")
 
 
@@ -70,25 +82,25 @@ def small_llama(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=KINDS)
 def kind(request):
-    """Every kind of device. `-k cuda` selects the tests that need a GPU."""
+    """Runs the test on every kind of device. `-k cuda` selects the tests that need a GPU."""
     return require(request.param)
 
 
 @pytest.fixture(scope="module", params=[each for each in KINDS if each not in ("native", "emulator")])
 def fast_kind(request):
-    """For tests that would take the emulator minutes. tests/engine/test_native.py has their like for "native"."""
+    """Leaves out the emulator, which would take minutes, and "native", which tests/engine/test_native.py covers."""
     return require(request.param)
 
 
 @pytest.fixture
 def longest_reply(fast_kind, request):
-    """Of the golden cases to follow token by token. On the CPU, the few beyond it take as long as all the others."""
+    """The most tokens of a golden reply that a test follows. In NumPy the few longer ones would double its time."""
     return 200 if fast_kind == "cpu" and not request.config.getoption("--exhaustive") else math.inf
 
 
 @pytest.fixture
 def usual_signals():
-    """As in a terminal, here and in child processes. Under `nohup` or a script's `&`, these two arrive ignored."""
+    """Restores SIGINT and SIGHUP here and in child processes, since `nohup` and a script's `&` set them to ignored."""
     usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
     before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
@@ -105,7 +117,10 @@ def device(kind):
 
 @pytest.fixture
 def steady_round_times(monkeypatch):
-    """The width policy is told a GPU's times in place of this machine's, so that its choices are the same each run."""
+    """Gives the width policy a GPU's round times in place of this machine's, so that it chooses alike in every run.
+
+    A test that counts rounds or accepted drafts needs either this fixture or a fixed `draft_tokens`.
+    """
     learn = WidthPolicy.learn
 
     def with_steady_time(policy, choice, reports, device_seconds):

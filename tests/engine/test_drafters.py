@@ -35,6 +35,7 @@ def drafter_options(name, tiny_dense, tmp_path):
 @pytest.mark.parametrize(
     "name", ["mtp_k3", "dflash_k7", "dflash_k15", "dflash_k7_is_causal_false", "dflash2_k7", "dflash2_k15"]
 )
+@pytest.mark.exhaustive(when=lambda fast_kind, name: fast_kind == "cpu" and name.endswith("_k15"))
 def test_drafts_and_logits_match_the_reference(fast_kind, name, golden, tiny_dense, test_data, tmp_path, monkeypatch):
     arrays, seen = np.load(test_data / "models/golden/tiny-dense.npz"), draft_logits(monkeypatch)
     options = drafter_options(name, tiny_dense, tmp_path)
@@ -92,7 +93,7 @@ def test_the_kernels_draft_as_the_definitions_do(kind, spec, small_qwen, small_d
     assert relative_error(*results) < (0.03 if spec == "mtp" else 0.08)  # random convolutions amplify rounding
 
 
-@pytest.mark.parametrize("name", ["mtp_k3", "dflash_k7"])
+@pytest.mark.parametrize("name", [pytest.param("mtp_k3", marks=pytest.mark.exhaustive), "dflash_k7"])
 def test_shared_noise_keeps_more_drafts_than_taking_the_likeliest(name, golden, tiny_dense, tmp_path, monkeypatch):
     story = Job(prompt=tuple(golden["story"]["prompt_ids"]), stop_tokens=STOP, max_new=120)
     jobs = [attrs.evolve(story, sampling=Sampling(temperature=1.0, top_k=20, top_p=0.95, seed=n)) for n in range(4)]

@@ -66,6 +66,7 @@ def check_replays(runtime, replay, jobs, expected):
 
 
 @pytest.mark.parametrize("drafts", range(1, 16))
+@pytest.mark.exhaustive(when=lambda fast_kind, drafts: fast_kind == "cpu" and drafts not in (1, 3, 15))
 def test_every_width_at_any_acceptance(fast_kind, small_qwen, plain, drafts):
     replay = Replay()
     options = {"weights": "groupwise-int", "max_context": CONTEXT, "spec": "replay", "draft_tokens": drafts}
@@ -85,6 +86,7 @@ def test_every_width_at_any_acceptance(fast_kind, small_qwen, plain, drafts):
     ],
     ids=["none", "mtp", "mtp and copies", "dflash2"],
 )
+@pytest.mark.exhaustive(when=lambda fast_kind, drafter: fast_kind == "cpu" and drafter.get("spec") != "dflash2")
 def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, plain, drafter):
     if drafter.get("spec") == "dflash2":
         drafter = drafter | {"draft_model": small_dflash2}
@@ -150,9 +152,14 @@ def trained(fast_kind, tiny_dense, golden):
     return jobs, outcomes
 
 
+USUAL_CASES = {"mtp": 15, "dflash": 4, "dflash2": 7, "ngram": 1}  # one number of drafts for each drafter
+
+
 @pytest.mark.parametrize("drafts", range(1, 16))
-@pytest.mark.parametrize("spec", ["mtp", "dflash", "dflash2", "ngram"])
+@pytest.mark.parametrize("spec", USUAL_CASES)
 @pytest.mark.parametrize("fast_kind", ["cpu", "native", "cuda", "cuda_portable"], indirect=True)
+@pytest.mark.exhaustive(when=lambda fast_kind: fast_kind == "cpu")
+@pytest.mark.exhaustive(when=lambda fast_kind, spec, drafts: fast_kind == "native" and drafts != USUAL_CASES[spec])
 def test_trained_drafters(fast_kind, tiny_dense, trained, spec, drafts):
     options = {"draft_model": f"{tiny_dense}-{spec}"} if spec.startswith("dflash") else {}
     jobs, expected = trained

@@ -71,6 +71,7 @@ def rounded(config):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.exhaustive(when=lambda name: name.startswith(("qwen3_6_35b_a3b.v1", "qwen3_6_35b_a3b.v2")))
 def test_every_published_file_plans_and_binds_every_tensor(hollow, monkeypatch, name):
     path, bound, runs = hollow(name), set(), Directory.runs
     monkeypatch.setattr(Directory, "runs", lambda self, each, shape: bound.add(each) or runs(self, each, shape))

@@ -17,6 +17,9 @@ def cases(golden):
 
 
 @pytest.mark.parametrize("chunk", [128, 384, 2048])
+@pytest.mark.exhaustive(
+    when=lambda fast_kind, chunk: fast_kind == "cpu" and chunk > 128
+)  # test_models.py has other cuts
 def test_logits(fast_kind, chunk, cases, longest_reply, test_data, tiny_dense):
     cases = [case for case in cases if len(case["output_ids"]) <= longest_reply]
     arrays = np.load(test_data / "models/golden/tiny-dense.npz")
@@ -33,6 +36,7 @@ def test_logits(fast_kind, chunk, cases, longest_reply, test_data, tiny_dense):
 
 
 @pytest.mark.parametrize("kind", [each for each in KINDS if each != "emulator"])
+@pytest.mark.exhaustive(when=lambda kind: kind == "cpu")  # test_logits holds NumPy to the same tokens
 def test_greedy_generation(kind, cases, tiny_dense):
     options = {"max_context": 2048, "max_concurrency": 4, "max_pending_requests": 32}
     with open_runtime(require(kind), tiny_dense, **options) as runtime:
