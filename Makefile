@@ -11,6 +11,8 @@ CUDA := $(shell $(PYTHON) -c "import ctypes; v = ctypes.c_int(); \
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(v)); \
 	print('cuda13' if v.value >= 13000 else 'cuda12' if v.value >= 12000 else '')" 2>/dev/null)
 
+C_SOURCES = $(shell find ninfer plugins tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' -o -name '*.cpp')
+
 .PHONY: run test lint
 
 run: $(VENV)/.has-$(or $(CUDA),ninfer)
@@ -22,6 +24,7 @@ test: $(VENV)/.has-test $(if $(CUDA),$(VENV)/.has-$(CUDA)) $(if $(NINFER_TEST_DA
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	@$(VENV)/bin/clang-format --dry-run --Werror $(C_SOURCES)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 

@@ -26,7 +26,10 @@ DEV void sine_and_cosine(float angle, float& sine, float& cosine) {
 
 // N consecutive values as one memory access, or as few as possible.
 template <typename T, int N>
-struct alignas(N * sizeof(T) % 16 == 0 ? 16 : N * sizeof(T) % 8 == 0 ? 8 : N * sizeof(T) % 4 == 0 ? 4 : 2) Packed {
+struct alignas(N * sizeof(T) % 16 == 0  ? 16
+               : N * sizeof(T) % 8 == 0 ? 8
+               : N * sizeof(T) % 4 == 0 ? 4
+                                        : 2) Packed {
   T items[N];
 };
 

@@ -8,7 +8,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define DEV __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)  // threads[, blocks that must fit together]
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)  // threads[, min blocks per SM]
 #define UNROLL _Pragma("unroll")
 #define UNROLL_BY(count) PRAGMA_(unroll count)
 #define PRAGMA_(text) _Pragma(#text)
@@ -105,14 +105,17 @@ DEV u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_gen
 
 // Does nothing unless `wanted`. Written as an `if`, that would cost a branch.
 DEV void copy_async(void* to, const void* from, bool wanted = true) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(to)),
-               "l"(from), "r"(static_cast<int>(wanted))
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(static_cast<int>(wanted))
                : "memory");
 }
 
 // Writes zeros, and reads nothing, unless `valid`.
 DEV void copy_async_or_zero(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
                : "memory");
 }
 
@@ -144,8 +147,9 @@ DEV void expect_arrivals(Arrival& arrival, int copies) {
 // Both addresses and the size are multiples of 16. Warpgroups may read the result without `publish_to_warpgroups`.
 DEV void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(&arrival))
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrival))
                : "memory");
 }
 
@@ -192,10 +196,10 @@ DEV void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;"
 
 #define FOUR_OF_(four) "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
 #define FOUR_(n) FOUR_OF_(sums[n])
-#define WGMMA_(columns, sum_operands, other_operands, ...)                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sum_operands "}, " other_operands    \
-               : __VA_ARGS__                                                                                           \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int{ADD}), "n"(int{TRANSPOSED})      \
+#define WGMMA_(columns, sum_operands, other_operands, ...)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" sum_operands "}, " other_operands \
+               : __VA_ARGS__                                                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int{ADD}), "n"(int{TRANSPOSED})   \
                : "memory")
 #define FIRST_8_ "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FIRST_16_ FIRST_8_ ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -211,10 +215,12 @@ DEV void warpgroup_step(float (&sums)[N][4], const u32 (&a)[4], u64 descriptor) 
   if constexpr (N == 3)
     WGMMA_(24, FIRST_8_ ",%8,%9,%10,%11", "{%12,%13,%14,%15}, %16, %17, 1, 1, %18;", FOUR_(0), FOUR_(1), FOUR_(2));
   if constexpr (N == 4) WGMMA_(32, FIRST_16_, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22;", SIXTEEN_(0));
-  if constexpr (N == 6) WGMMA_(48, FIRST_24_, "{%24,%25,%26,%27}, %28, %29, 1, 1, %30;", SIXTEEN_(0), FOUR_(4), FOUR_(5));
+  if constexpr (N == 6)
+    WGMMA_(48, FIRST_24_, "{%24,%25,%26,%27}, %28, %29, 1, 1, %30;", SIXTEEN_(0), FOUR_(4), FOUR_(5));
   if constexpr (N == 8) WGMMA_(64, FIRST_32_, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", SIXTEEN_(0), SIXTEEN_(4));
   if constexpr (N == 9)
-    WGMMA_(72, FIRST_32_ ",%32,%33,%34,%35", "{%36,%37,%38,%39}, %40, %41, 1, 1, %42;", SIXTEEN_(0), SIXTEEN_(4), FOUR_(8));
+    WGMMA_(72, FIRST_32_ ",%32,%33,%34,%35", "{%36,%37,%38,%39}, %40, %41, 1, 1, %42;", SIXTEEN_(0), SIXTEEN_(4),
+           FOUR_(8));
   if constexpr (N == 10)
     WGMMA_(80, FIRST_32_ ",%32,%33,%34,%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44, %45, 1, 1, %46;", SIXTEEN_(0),
            SIXTEEN_(4), FOUR_(8), FOUR_(9));
@@ -226,24 +232,28 @@ DEV void pin_sums(float (&sums)[N][4]) {
   UNROLL for (int n = 0; n < N; n++) asm volatile("" : FOUR_(n)::"memory");
 }
 
-// Two ways for a matrix to lie in shared memory. Its rows run along the sum, or if TRANSPOSED, across it. Each gives the
-// descriptor of 16 terms of the sum, which counts in 16 bytes: the address from bit 0, and strides from 16 and from 32.
+// Two ways for a matrix to lie in shared memory. Its rows run along the sum, or if TRANSPOSED, across it. Each gives
+// the descriptor of 16 terms of the sum, which counts in 16 bytes: the address from bit 0, and strides from 16 and
+// from 32.
 
 // 8 x 8 blocks of 128 bytes, ALONG bytes apart in the direction of the sum and ACROSS in the other.
 template <int ALONG, int ACROSS>
 struct InBlocks {
   template <bool TRANSPOSED>
   static DEV u64 descriptor(const void* matrix, int step) {
-    return u64{ACROSS / 16} << 32 | (ALONG / 16 << 16) + (shared_address(matrix) & 0x3ffff) / 16 + 2 * step * (ALONG / 16);
+    return u64{ACROSS / 16} << 32 |
+           (ALONG / 16 << 16) + (shared_address(matrix) & 0x3ffff) / 16 + 2 * step * (ALONG / 16);
   }
 };
 
-// Squares of 64 rows by 128 bytes, from a multiple of 1024 on. In row r, the 16 bytes of chunk c are in place c ^ r % 8.
+// Squares of 64 rows by 128 bytes, from a multiple of 1024 on. In row r, the 16 bytes of chunk c are in place c ^ r
+// % 8.
 struct Swizzled {
   template <bool TRANSPOSED>
   static DEV u64 descriptor(const void* matrix, int step) {
     const int offset = TRANSPOSED ? 2048 * step : step / 4 * 8192 + step % 4 * 32;
-    return (u64{1} << 62 | u64{1024 / 16} << 32) | (1024 / 16 << 16) + (shared_address(matrix) & 0x3ffff) / 16 + offset / 16;
+    return (u64{1} << 62 | u64{1024 / 16} << 32) |
+           (1024 / 16 << 16) + (shared_address(matrix) & 0x3ffff) / 16 + offset / 16;
   }
 };
 
@@ -254,8 +264,9 @@ DEV void warpgroup_start(float (&sums)[N][4], const u32 (&a)[STEPS][4], const vo
   if constexpr (ADD) pin_sums(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   warpgroup_step<ADD, TRANSPOSED>(sums, a[0], Layout::template descriptor<TRANSPOSED>(b, 0));
-  UNROLL for (int step = 1; step < STEPS; step++)
+  UNROLL for (int step = 1; step < STEPS; step++) {
     warpgroup_step<true, TRANSPOSED>(sums, a[step], Layout::template descriptor<TRANSPOSED>(b, step));
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -266,7 +277,7 @@ DEV void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], 
   constexpr u64 TO_NEXT_SQUARE = (8192 - 1024) / 16 << 16;  // makes the descriptor's first stride that of the squares
   UNROLL for (int square = 0; square < 4; square++) pin_sums(sums[square]);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLL for (int step = 0; step < STEPS; step++)
+  UNROLL for (int step = 0; step < STEPS; step++) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
                  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
                  "%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,"
@@ -274,23 +285,28 @@ DEV void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], 
                  "%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,"
                  "%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,"
                  "%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132, 1, 1, 1, 1;"
-                 : HALF_(0, 0), HALF_(0, 4), HALF_(1, 0), HALF_(1, 4), HALF_(2, 0), HALF_(2, 4), HALF_(3, 0), HALF_(3, 4)
+                 : HALF_(0, 0), HALF_(0, 4), HALF_(1, 0), HALF_(1, 4), HALF_(2, 0), HALF_(2, 4), HALF_(3, 0),
+                   HALF_(3, 4)
                  : "r"(a[step][0]), "r"(a[step][1]), "r"(a[step][2]), "r"(a[step][3]),
                    "l"(Swizzled::descriptor<true>(b, step) + TO_NEXT_SQUARE)
                  : "memory");
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Adds a product to sums that have just been started. A has 64 rows and lies in shared memory as B does, not TRANSPOSED.
+// Adds a product to sums that have just been started. A has 64 rows and lies in shared memory as B does, not
+// TRANSPOSED.
 template <typename Layout, int STEPS, int N>
 DEV void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const void* b) {
   static_assert(N == 8);
-  UNROLL for (int step = 0; step < STEPS; step++)
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
-                 "%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, 0, 0;"
-                 : FOUR_(0), FOUR_(1), FOUR_(2), FOUR_(3), FOUR_(4), FOUR_(5), FOUR_(6), FOUR_(7)
-                 : "l"(Layout::template descriptor<false>(a, step)), "l"(Layout::template descriptor<false>(b, step))
-                 : "memory");
+  UNROLL for (int step = 0; step < STEPS; step++) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,"
+        "%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, 0, 0;"
+        : FOUR_(0), FOUR_(1), FOUR_(2), FOUR_(3), FOUR_(4), FOUR_(5), FOUR_(6), FOUR_(7)
+        : "l"(Layout::template descriptor<false>(a, step)), "l"(Layout::template descriptor<false>(b, step))
+        : "memory");
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

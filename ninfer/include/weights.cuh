@@ -74,5 +74,6 @@ struct List {
 template <typename Segment_, int FIRST_BLOCK_, int BLOCKS_, int FIRST_TILE_, int BLOCK_TILES_>
 struct BlockRange {
   using Weights = Segment_;
-  static constexpr int FIRST_BLOCK = FIRST_BLOCK_, BLOCKS = BLOCKS_, FIRST_TILE = FIRST_TILE_, BLOCK_TILES = BLOCK_TILES_;
+  static constexpr int FIRST_BLOCK = FIRST_BLOCK_, BLOCKS = BLOCKS_;
+  static constexpr int FIRST_TILE = FIRST_TILE_, BLOCK_TILES = BLOCK_TILES_;
 };

@@ -11,8 +11,9 @@ typedef FloatBlock Block;
 
 INLINE Floats times_zero(const Block* block) {
   Floats zeros = {0};
-  UNROLL for (int i = 0; i < BLOCK_COLUMNS / LANES; i++)
+  UNROLL for (int i = 0; i < BLOCK_COLUMNS / LANES; i++) {
     zeros = (Floats)((Words)zeros | (Words)(block->values[i] * 0.f));
+  }
   return zeros;
 }
 #endif
@@ -20,7 +21,7 @@ INLINE Floats times_zero(const Block* block) {
 #ifdef ENCODES
 typedef struct {
   const Tile* tiles;
-  const u8* weights;  // [rows, columns]
+  const u8* weights;           // [rows, columns]
   Count columns, is_bfloat16;  // otherwise float32
 } Encoding;
 

@@ -11,8 +11,9 @@ typedef struct {
 // Rows beyond the tile's last repeat that one.
 INLINE Row row_of(const Tile* tile, Count index) {
   Row row;
-  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++)
+  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++) {
     row.planes[plane] = tile->planes[plane] + MIN(index, tile->rows - 1) * tile->pitches[plane];
+  }
   return row;
 }
 

@@ -120,12 +120,13 @@ INLINE void absorb(Softmax* restrict softmax, const KeyTile* restrict decoded, C
   UNROLL_BY(1) for (int group = 0; group < TILE_KEYS / LANES; group++) {
     Floats products[LANES] = {0};
     if (!decoded) prefetch(next.key + group * LANES * KEY_BYTES, LANES * KEY_BYTES);
-    UNROLL_BY(1) for (int i = 0; i < VECTORS; i++)
+    UNROLL_BY(1) for (int i = 0; i < VECTORS; i++) {
       UNROLL for (int lane = 0; lane < LANES; lane++) {
         const int key = group * LANES + lane;
         const Floats elements = decoded ? decoded->keys[key][i] : key_codec_decode(rows.key + key * KEY_BYTES, i);
         products[lane] = multiply_add(softmax->query[i], elements, products[lane]);
       }
+    }
     const Ints keys = (Ints){0, 1, 2, 3, 4, 5, 6, 7} + group * LANES;
     scores[group] = choose((keys >= first) & (keys < end), sum_each(products), all_floats(-INFINITY));
     largest = larger(largest, scores[group]);

@@ -1,11 +1,12 @@
 // What the two attention kernels share: how the work is divided (split-KV, as in FlashDecoding).
 //
 // The query heads that share a KV head are packed as rows: row = token * GROUP + head of the group. Keys come in tiles
-// of KEYS positions, which are dealt to the splits in turn, SPLIT_TILES at a time; merge_splits joins the splits. A tile
-// that a row cannot see changes no bit of its result, so that result does not depend on the other rows.
+// of KEYS positions, which are dealt to the splits in turn, SPLIT_TILES at a time; merge_splits joins the splits. A
+// tile that a row cannot see changes no bit of its result, so that result does not depend on the other rows.
 //
 // Both kernels have the grid (KV_HEADS * splits, blocks of rows, sequences). For each token, query head and split they
-// write HEAD_DIM `sums` and two `weights`: a reference score, as a power of two, and the sum of the weights relative to it.
+// write HEAD_DIM `sums` and two `weights`: a reference score, as a power of two, and the sum of the weights relative to
+// it.
 //
 // Constants: see Attention._launch_attend in attention.py.
 #include "kv_cache.cuh"
@@ -68,6 +69,7 @@ struct Assignment {
 
   DEV void report_idle(float* weights) const {
     const float nothing[2] = {-infinity(), 0.f};
-    for (int row = first_row + threadIdx.x; row < end_row; row += THREADS) store(weights + 2 * result_index(row), nothing);
+    for (int row = first_row + threadIdx.x; row < end_row; row += THREADS)
+      store(weights + 2 * result_index(row), nothing);
   }
 };

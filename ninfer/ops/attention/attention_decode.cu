@@ -12,14 +12,15 @@
 // A product may take its terms in any order, so a lane always decodes one whole chunk of a row.
 #include "attention.cuh"
 
-constexpr int ROW_GROUPS = ROWS / 8;                  // of the tensor cores' columns
-constexpr int LANE_DIMS = HEAD_DIM / 32;              // consecutive dimensions of the result that a lane holds
-constexpr int DIM_TILES = LANE_DIMS / 2;              // of 16 dimensions, in a warp
+constexpr int ROW_GROUPS = ROWS / 8;      // of the tensor cores' columns
+constexpr int LANE_DIMS = HEAD_DIM / 32;  // consecutive dimensions of the result that a lane holds
+constexpr int DIM_TILES = LANE_DIMS / 2;  // of 16 dimensions, in a warp
 constexpr int RUNS = HEAD_DIM / 64, RUN_BYTES = 128 * ROWS;
 constexpr float MAX_LEAD = 12.f, NO_SCORE = -1e30f;  // as powers of two
 static_assert(WARPS == 4 && KEYS == PAGE_TOKENS);
 
-// A tile's keys, or its values, in a stage. Rows are padded so that those which a warp reads together lie in different banks.
+// A tile's keys, or its values, in a stage. Rows are padded so that those which a warp reads together lie in different
+// banks.
 template <typename Half, int PADDING>
 struct Staged {
   using Rows = typename Half::Rows;
@@ -65,22 +66,28 @@ DEV void multiply(float (&sums)[M][ROW_GROUPS][4], const u32 (&a)[M][STEPS][4], 
   if constexpr (BY_WARPGROUPS) {
     UNROLL for (int m = 0; m < M; m++) warpgroup_start<true, false, Swizzled>(sums[m], a[m], b + 32 * first_step);
   } else {
-    UNROLL for (int step = 0; step < STEPS; step += 2)
+    UNROLL for (int step = 0; step < STEPS; step += 2) {
       UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
         u32 blocks[4];
-        load_blocks(blocks, b + 1024 * n + place_of_pair(lane_index() % 8, 8 * (first_step + step) + lane_index() / 8 * 4));
-        UNROLL for (int i = 0; i < 2; i++)
+        load_blocks(blocks,
+                    b + 1024 * n + place_of_pair(lane_index() % 8, 8 * (first_step + step) + lane_index() / 8 * 4));
+        UNROLL for (int i = 0; i < 2; i++) {
           UNROLL for (int m = 0; m < M; m++) mma(sums[m][n], a[m][step + i], blocks[2 * i], blocks[2 * i + 1]);
+        }
       }
+    }
   }
 }
 
 template <int M>
 DEV void finish(float (&sums)[M][ROW_GROUPS][4]) {
-  if constexpr (BY_WARPGROUPS) UNROLL for (int m = 0; m < M; m++) warpgroup_finish(sums[m]);
+  if constexpr (BY_WARPGROUPS) {
+    UNROLL for (int m = 0; m < M; m++) warpgroup_finish(sums[m]);
+  }
 }
 
-// Lane column c decodes chunk 4 k + c of a key, whose pair p the product takes as pair 16 k + 4 p + c. So must the queries lie.
+// Lane column c decodes chunk 4 k + c of a key, whose pair p the product takes as pair 16 k + 4 p + c. So must the
+// queries lie.
 DEV void stage_queries(u8* to, const bf16* queries, const Assignment& work) {
   constexpr int PASS_ROWS = THREADS / CHUNKS, PASSES = ceil_div(ROWS, PASS_ROWS);
   const int chunk = threadIdx.x % CHUNKS, first_row = threadIdx.x / CHUNKS;
@@ -106,11 +113,12 @@ DEV int lane_row(int n, int i) { return 8 * n + lane_index() % 4 * 2 + i; }
 DEV void score_keys(float (&scores)[1][ROW_GROUPS][4], const u8* stage, const u8* queries) {
   UNROLL for (int run = 0; run < RUNS; run++) {
     u32 keys[1][4][4];
-    UNROLL for (int k = 0; k < 2; k++)
+    UNROLL for (int k = 0; k < 2; k++) {
       UNROLL for (int i = 0; i < 2; i++) {
         const auto pairs = StagedKeys::chunk(stage, lane_key(i), 8 * run + 4 * k + lane_index() % 4);
         UNROLL for (int p = 0; p < 4; p++) keys[0][2 * k + p / 2][p % 2 * 2 + i] = pairs.items[p];
       }
+    }
     multiply(scores, keys, queries + run * RUN_BYTES, 0);
   }
   finish(scores);
@@ -146,18 +154,22 @@ DEV void decode_values(u32 (&values)[DIM_TILES][2][4], const u8* stage, int firs
 template <typename Combine>
 DEV void reduce_rows(float (&values)[ROW_GROUPS][2], Combine combine) {
   __shared__ Packed<float, WARPS> of_warp[ROWS];
-  UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+  UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
     UNROLL for (int i = 0; i < 2; i++) {
       float value = values[n][i];
-      UNROLL for (int distance = 4; distance < 32; distance *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+      UNROLL for (int distance = 4; distance < 32; distance *= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+      }
       if (lane_index() < 4) of_warp[lane_row(n, i)].items[warp_index()] = value;
     }
+  }
   __syncthreads();
-  UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+  UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
     UNROLL for (int i = 0; i < 2; i++) {
       const auto all = of_warp[lane_row(n, i)];
       values[n][i] = combine(combine(all.items[0], all.items[1]), combine(all.items[2], all.items[3]));
     }
+  }
 }
 
 // The online softmax of the lane's rows.
@@ -172,18 +184,20 @@ struct Softmax {
 
   DEV bool is_outgrown(const float (&scores)[ROW_GROUPS][4]) const {
     float top = 0.f;
-    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
       UNROLL for (int i = 0; i < 4; i++) top = fmaxf(top, lead(scores[n][i], n, i % 2));
+    }
     return top > MAX_LEAD;
   }
 
   // The whole block calls this. A row that is not outgrown keeps every bit, whichever other row was.
   DEV void rescale(const float (&scores)[ROW_GROUPS][4]) {
     float tops[ROW_GROUPS][2];
-    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
       UNROLL for (int i = 0; i < 2; i++) tops[n][i] = fmaxf(scores[n][i], scores[n][2 + i]);
+    }
     reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
-    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
       UNROLL for (int i = 0; i < 2; i++) {
         const float moved = lead(tops[n][i], n, i) > MAX_LEAD ? tops[n][i] * SCORE_SCALE : reference[n][i];
         const float shrink = fast_exp2(reference[n][i] - moved);
@@ -191,21 +205,24 @@ struct Softmax {
         weight[n][i] *= shrink;
         UNROLL for (int j = 0; j < LANE_DIMS; j++) sums[j / 2][n][j % 2 * 2 + i] *= shrink;
       }
+    }
   }
 
   // Writes the tile's weights as the B operand of the next product.
   DEV void weigh(const float (&scores)[ROW_GROUPS][4], u8* weights) {
-    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
       UNROLL for (int i = 0; i < 2; i++) {
         const float first = fast_exp2(lead(scores[n][i], n, i)), second = fast_exp2(lead(scores[n][2 + i], n, i));
         weight[n][i] += first + second;
-        *reinterpret_cast<u32*>(weights + 1024 * n + place_of_pair(lane_row(0, i), threadIdx.x / 4)) = pack_pair(first, second);
+        *reinterpret_cast<u32*>(weights + 1024 * n + place_of_pair(lane_row(0, i), threadIdx.x / 4)) =
+            pack_pair(first, second);
       }
+    }
   }
 
   DEV void report(const Assignment& work, bf16* all_sums, float* all_weights) {
     reduce_rows(weight, [](float a, float b) { return a + b; });
-    UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
       UNROLL for (int i = 0; i < 2; i++) {
         const int row = work.first_row + lane_row(n, i);
         if (row >= work.end_row) continue;
@@ -215,6 +232,7 @@ struct Softmax {
         if (threadIdx.x < 4) store(all_weights + 2 * work.result_index(row), summary);
         store(all_sums + work.result_index(row) * HEAD_DIM + threadIdx.x / 4 * LANE_DIMS, mine);
       }
+    }
   }
 };
 
@@ -255,7 +273,11 @@ KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, in
   release_next();
   const KvCache cache{pages, page_table, table_pitch};
   const Assignment work(spans, width, splits, ROWS);
-  if (work.is_idle()) return await_previous(), work.report_idle(weights);
+  if (work.is_idle()) {
+    await_previous();
+    work.report_idle(weights);
+    return;
+  }
   u8* const staged_queries = shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0);
   u8* const tile_weights = staged_queries + RUNS * RUN_BYTES;
   Ring ring(cache, work, tile_weights + RUN_BYTES);
@@ -270,17 +292,20 @@ KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, in
   if constexpr (BY_WARPGROUPS) publish_to_warpgroups();
 
   Softmax softmax;
-  UNROLL_BY(1) for (int position = work.first_position; position < work.wanted.end; position = work.tile_after(position)) {
+  UNROLL_BY(1)
+  for (int position = work.first_position; position < work.wanted.end; position = work.tile_after(position)) {
     await_copies<STAGES - 2>();
     __syncthreads();  // the keys have arrived for all threads, and none still reads the last tile's values or weights
     float scores[1][ROW_GROUPS][4] = {};
     score_keys(scores, ring.fetch(STAGES - 1), staged_queries);
-    if (work.needs_mask(work.first_row, work.end_row - 1, position))
-      UNROLL for (int n = 0; n < ROW_GROUPS; n++)
+    if (work.needs_mask(work.first_row, work.end_row - 1, position)) {
+      UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
         UNROLL for (int i = 0; i < 4; i++) {
           const Range seen = work.seen_by(min(work.first_row + lane_row(n, i % 2), work.end_row - 1));
           if (!seen.holds(position + lane_key(i / 2))) scores[0][n][i] = -infinity();
         }
+      }
+    }
 
     await_copies<STAGES - 2>();
     const bool outgrown = __syncthreads_or(softmax.is_outgrown(scores[0]));  // and the values have arrived

@@ -28,20 +28,25 @@ struct Softmax {
       tops[h] = fmaxf(largest[h], warp_max<4>(top) * SCORE_SCALE);
       bases[h] = tops[h] == -infinity() ? 0.f : tops[h];
     }
-    if (__any_sync(ALL_LANES, tops[0] > largest[0] || tops[1] > largest[1]))
+    if (__any_sync(ALL_LANES, tops[0] > largest[0] || tops[1] > largest[1])) {
       UNROLL for (int h = 0; h < 2; h++) {
         const float shrink = fast_exp2(largest[h] - bases[h]);  // exactly 1 for a row whose largest stays
         largest[h] = tops[h];
         weight[h] *= shrink;
-        UNROLL for (int n = 0; n < 8 * RUNS; n++) sums[n / 8][n % 8][2 * h] *= shrink, sums[n / 8][n % 8][2 * h + 1] *= shrink;
+        UNROLL for (int n = 0; n < 8 * RUNS; n++) {
+          sums[n / 8][n % 8][2 * h] *= shrink;
+          sums[n / 8][n % 8][2 * h + 1] *= shrink;
+        }
       }
-    UNROLL for (int h = 0; h < 2; h++)
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
       UNROLL for (int n = 0; n < 2 * STEPS; n++) {
         const float first = fast_exp2(fmaf(scores[n][2 * h], SCORE_SCALE, -bases[h]));
         const float second = fast_exp2(fmaf(scores[n][2 * h + 1], SCORE_SCALE, -bases[h]));
         weight[h] += first + second;
         weights[n / 2][n % 2 * 2 + h] = pack_pair(first, second);
       }
+    }
   }
 };
 
@@ -53,7 +58,9 @@ DEV int my_row_in(int pass) { return pass * PASS_ROWS + lane_index() / CHUNKS; }
 DEV int my_chunk() { return lane_index() % CHUNKS; }
 
 // A decoded segment is [KV_HEADS][tiles], each a tile of keys and then one of values.
-DEV u32 segment_offset(int head, u32 position) { return (head * SEGMENT_KEYS + position % SEGMENT_KEYS) / KEYS * STAGE_BYTES; }
+DEV u32 segment_offset(int head, u32 position) {
+  return (head * SEGMENT_KEYS + position % SEGMENT_KEYS) / KEYS * STAGE_BYTES;
+}
 
 // Rows outside `wanted` become zeros: they may hold anything, and even a weight of 0 would not cancel a NaN.
 template <typename Half>
@@ -67,7 +74,8 @@ DEV void decode_tile(u8* to, u8* page, int first_position, Range wanted) {
   }
   UNROLL for (int pass = 0; pass < PASSES; pass++) {
     const int row = 8 * warp_index() + my_row_in(pass);
-    *reinterpret_cast<uint4*>(to + place_of(row, my_chunk())) = wanted.holds(first_position + row) ? decoded[pass] : uint4{};
+    *reinterpret_cast<uint4*>(to + place_of(row, my_chunk())) =
+        wanted.holds(first_position + row) ? decoded[pass] : uint4{};
   }
 }
 
@@ -87,13 +95,16 @@ KERNEL(THREADS) decode_segment(u8* segment, int segment_start, const Span* span,
 // Brings tiles into the two stages. Every thread calls each method.
 struct Stages {
   static constexpr bool IN_BULK = BY_WARPGROUPS;  // the same cards have both
-  static constexpr int FETCHER = THREADS - 32;  // the thread that starts bulk copies
+  static constexpr int FETCHER = THREADS - 32;    // the thread that starts bulk copies
   u8* memory;
   Arrival* arrivals;
 
   DEV Stages(u8* memory, Arrival* arrivals) : memory(memory), arrivals(arrivals) {
     if constexpr (IN_BULK)
-      if (threadIdx.x == FETCHER) expect_arrivals(arrivals[0], 2), expect_arrivals(arrivals[1], 2);
+      if (threadIdx.x == FETCHER) {
+        expect_arrivals(arrivals[0], 2);
+        expect_arrivals(arrivals[1], 2);
+      }
   }
 
   DEV u8* keys(int step) const { return memory + step % 2 * STAGE_BYTES; }
@@ -128,7 +139,8 @@ struct Queries {
   u32 held[4 * HELD_RUNS][4];  // for each step of 16 dimensions, as `mma` takes them
 
   DEV void load_step(u32 (&a)[4], int k) const {
-    load_blocks(a, tile + k / 4 * RUN_BYTES + place_of(16 * warp_index() % KEYS + lane_index() % 16, k % 4 * 2 + lane_index() / 16));
+    load_blocks(a, tile + k / 4 * RUN_BYTES +
+                       place_of(16 * warp_index() % KEYS + lane_index() % 16, k % 4 * 2 + lane_index() / 16));
   }
 };
 
@@ -139,26 +151,33 @@ DEV void multiply(float (&sums)[SQUARES][8][4], const u32 (&weights)[KEYS / 16][
   constexpr int HELD_RUNS = Queries::HELD_RUNS;
   if constexpr (BY_WARPGROUPS) {
     if constexpr (SQUARES == 4) warpgroup_start_wide(sums, weights, values);
-    else UNROLL for (int run = 0; run < RUNS; run++) warpgroup_start<true, true, Swizzled>(sums[run], weights, values + run * RUN_BYTES);
+    else {
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        warpgroup_start<true, true, Swizzled>(sums[run], weights, values + run * RUN_BYTES);
+      }
+    }
     warpgroup_start<false, false, Swizzled>(scores, queries.held, keys);
     if constexpr (HELD_RUNS < RUNS)
-      warpgroup_add_from_shared<Swizzled, 4 * (RUNS - HELD_RUNS)>(scores, queries.tile + HELD_RUNS * RUN_BYTES, keys + HELD_RUNS * RUN_BYTES);
+      warpgroup_add_from_shared<Swizzled, 4 * (RUNS - HELD_RUNS)>(scores, queries.tile + HELD_RUNS * RUN_BYTES,
+                                                                  keys + HELD_RUNS * RUN_BYTES);
   } else {
     const int lane = lane_index();
-    UNROLL for (int k = 0; k < KEYS / 16; k++)
+    UNROLL for (int k = 0; k < KEYS / 16; k++) {
       UNROLL for (int n = 0; n < CHUNKS; n += 2) {
         u32 b[4];
         load_blocks_transposed(b, values + n / 8 * RUN_BYTES + 2048 * k + place_of(lane % 16, n % 8 + lane / 16));
         mma(sums[n / 8][n % 8], weights[k], b[0], b[1]);
         mma(sums[n / 8][n % 8 + 1], weights[k], b[2], b[3]);
       }
+    }
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i / 4][i % 4] = 0.f;
     UNROLL for (int k = 0; k < 4 * RUNS; k++) {
       u32 loaded[4], b[4];
       if (k >= 4 * HELD_RUNS) queries.load_step(loaded, k);
       const u32* const a = k < 4 * HELD_RUNS ? queries.held[k] : loaded;
       UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
-        load_blocks(b, keys + k / 4 * RUN_BYTES + 1024 * n + place_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane / 8 % 2));
+        load_blocks(b,
+                    keys + k / 4 * RUN_BYTES + 1024 * n + place_of(lane / 16 * 8 + lane % 8, k % 4 * 2 + lane / 8 % 2));
         mma(scores[n], a, b[0], b[1]);
         mma(scores[n + 1], a, b[2], b[3]);
       }
@@ -173,11 +192,13 @@ DEV void resume(Softmax<RUNS>& softmax, const Assignment& work, int my_row, cons
     float summary[2];
     load(summary, weights + 2 * index);
     if (my_row + 8 * h >= work.end_row || summary[0] == -infinity()) continue;  // its sums may never have been written
-    softmax.largest[h] = summary[0], softmax.weight[h] = lane_index() % 4 ? 0.f : summary[1];
+    softmax.largest[h] = summary[0];
+    softmax.weight[h] = lane_index() % 4 ? 0.f : summary[1];
     UNROLL for (int n = 0; n < CHUNKS; n++) {
       float pair[2];
       load(pair, sums + index * HEAD_DIM + 8 * n + lane_index() % 4 * 2);
-      softmax.sums[n / 8][n % 8][2 * h] = pair[0], softmax.sums[n / 8][n % 8][2 * h + 1] = pair[1];
+      softmax.sums[n / 8][n % 8][2 * h] = pair[0];
+      softmax.sums[n / 8][n % 8][2 * h + 1] = pair[1];
     }
   }
 }
@@ -195,8 +216,8 @@ DEV void report(const Softmax<RUNS>& softmax, const Assignment& work, int my_row
   }
 }
 
-KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width, int splits, float* sums, float* weights,
-                          const u8* segment, int segment_start) {
+KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width, int splits, float* sums,
+                          float* weights, const u8* segment, int segment_start) {
   release_next();
   await_previous();
   const Assignment work(spans, width, splits, 16 * WARPS, {segment_start, segment_start + SEGMENT_KEYS});
@@ -211,7 +232,9 @@ KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width,
   // The first step's values have weights of 0, and the last step's scores are dropped.
   const int tiles = ceil_div(work.wanted.end - work.first_position, work.stride);
   auto position_of = [&](int tile) { return work.first_position + tile * work.stride; };
-  auto decoded = [&](int tile) { return segment + segment_offset(work.head, position_of(max(0, min(tile, tiles - 1)))); };
+  auto decoded = [&](int tile) {
+    return segment + segment_offset(work.head, position_of(max(0, min(tile, tiles - 1))));
+  };
   __shared__ Arrival arrivals[2];
   const Stages stages(shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0), arrivals);
   auto fetch = [&](int step) {
@@ -238,9 +261,11 @@ KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width,
     const int position = position_of(tile);
     if (work.needs_mask(warp_row, warp_row + 15, position)) {
       const Range seen[2] = {work.seen_by(my_row), work.seen_by(my_row + 8)};
-      UNROLL for (int n = 0; n < KEYS / 8; n++)
-        UNROLL for (int i = 0; i < 4; i++)
+      UNROLL for (int n = 0; n < KEYS / 8; n++) {
+        UNROLL for (int i = 0; i < 4; i++) {
           if (!seen[i / 2].holds(position + 8 * n + lane_index() % 4 * 2 + i % 2)) scores[n][i] = -infinity();
+        }
+      }
     }
     softmax.weigh(scores, tile_weights);
   };

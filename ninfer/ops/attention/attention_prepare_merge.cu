@@ -47,13 +47,18 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
   if (index >= span.count) return await_previous();
   u8* page = KvCache{pages, page_table, table_pitch}.page(span.slot, head, position);
   await_previous();
-  input.read(values, token, (is_query ? QUERY_COLUMN : is_value ? VALUE_COLUMN : KEY_COLUMN) + head * HEAD_DIM + element);
+  input.read(values, token,
+             (is_query   ? QUERY_COLUMN
+              : is_value ? VALUE_COLUMN
+                         : KEY_COLUMN) +
+                 head * HEAD_DIM + element);
 
   if (is_value) {
     Values::Rows::rotate(values);
   } else {
     if (key_gain) normalise(values, gains, epsilon);
-    if constexpr (SHIFTED) shifts += 3 * (static_cast<u64>(span.slot) * max_context + min(position, last_shifts[span.slot]));
+    if constexpr (SHIFTED)
+      shifts += 3 * (static_cast<u64>(span.slot) * max_context + min(position, last_shifts[span.slot]));
     turn(values, speeds, position, shifts);
     Keys::Rows::rotate(values);
   }
@@ -66,8 +71,8 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
 
 // Joins the splits' partial softmaxes in order, and applies the gate. Writes [tokens][QUERY_HEADS][HEAD_DIM].
 // HEAD_WARPS warps share out one head's splits. A round has many, and would otherwise wait for memory several times.
-KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, Input input, const Span* spans, int width,
-                         int tokens, bf16* out) {
+KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, Input input, const Span* spans,
+                         int width, int tokens, bf16* out) {
   static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");
   constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8, LANE_SPLITS = MAX_SPLITS / 32;
   release_next();
@@ -80,7 +85,8 @@ KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, 
   if constexpr (GATE_COLUMN >= 0) input.read(gates, token, GATE_COLUMN + row % QUERY_HEADS * HEAD_DIM + element);
   float mine[LANE_SPLITS][2];  // of splits lane, lane + 32, ...: the reference score, and the sum of the weights
   UNROLL for (int k = 0; k < LANE_SPLITS; k++) {
-    mine[k][0] = -infinity(), mine[k][1] = 0.f;
+    mine[k][0] = -infinity();
+    mine[k][1] = 0.f;
     if (32 * k + lane_index() < splits) load(mine[k], weights + 2 * (row * splits + 32 * k + lane_index()));
   }
 
@@ -102,8 +108,9 @@ KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, 
           // A split that saw no key may have written no sums.
           if (factors[j] != 0.f) load(parts[j], sums + (row * splits + 32 * k + first + j) * HEAD_DIM + element);
         }
-        UNROLL for (int j = 0; j < IN_FLIGHT; j++)
+        UNROLL for (int j = 0; j < IN_FLIGHT; j++) {
           UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] = fmaf(factors[j], parts[j][i], merged[i]);
+        }
       }
     }
     if constexpr (HEAD_WARPS > 1) {
@@ -111,13 +118,16 @@ KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, 
       store(of_warp[helper][lane_index()].items, merged);
       __syncthreads();
       if (helper > 0) return;
-      UNROLL for (int other = 1; other < HEAD_WARPS; other++)
+      UNROLL for (int other = 1; other < HEAD_WARPS; other++) {
         UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] += of_warp[other][lane_index()].items[i];
+      }
     }
     const float inverse = 1.f / total;
     UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] *= inverse;
     Values::Rows::rotate(merged);
-    if constexpr (GATE_COLUMN >= 0) UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] *= sigmoid(gates[i]);
+    if constexpr (GATE_COLUMN >= 0) {
+      UNROLL for (int i = 0; i < PER_LANE; i++) merged[i] *= sigmoid(gates[i]);
+    }
   }
   store(out + row * HEAD_DIM + element, merged);
 }

@@ -30,11 +30,12 @@ INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_
   for (int first = 0; first < TILE_ROWS; first += ROWS) {
     Floats own[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) own[row] = sums[first + row];
-    UNROLL_BY(4) for (int column = 0; column < BLOCK_COLUMNS; column++)
+    UNROLL_BY(4) for (int column = 0; column < BLOCK_COLUMNS; column++) {
       UNROLL for (int row = 0; row < ROWS; row++) {
         const float weight = ((const float*)&weights[first + row])[column];
         own[row] = multiply_add(all_floats(weight), panel->columns[column], own[row]);
       }
+    }
     UNROLL for (int row = 0; row < ROWS; row++) sums[first + row] = own[row];
   }
 }

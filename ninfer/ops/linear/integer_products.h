@@ -6,7 +6,10 @@ enum {
   HALF = BLOCK_COLUMNS / 2,
   OFFSET = CODE_BITS < 8 ? 1 << (CODE_BITS - 1) : 0,
   // How many results of multiply_codes can be added before 16 bits overflow.
-  SAFE_STEPS = CODE_BITS <= 4 ? 8 : CODE_BITS == 5 ? 4 : CODE_BITS == 6 ? 2 : 1,
+  SAFE_STEPS = CODE_BITS <= 4 ? 8
+  : CODE_BITS == 5            ? 4
+  : CODE_BITS == 6            ? 2
+                              : 1,
 };
 
 // A block of one token, lane for lane as a Block. `corrections` undo the weights' OFFSET, and are already scaled.
@@ -61,8 +64,9 @@ INLINE int32_t four_codes(const Bytes codes[2], int half, int step) {
 INLINE void set_lane(Panel* panel, int lane, const float x[BLOCK_COLUMNS]) {
   const Operand operand = make_operand(x);
   UNROLL for (int half = 0; half < 2; half++) {
-    UNROLL for (int step = 0; step < HALF / 4; step++)
+    UNROLL for (int step = 0; step < HALF / 4; step++) {
       panel->halves[half].codes[step][lane] = four_codes(operand.codes, half, step);
+    }
     const float* corrections = (const float*)&operand.corrections + 4 * half;
     panel->halves[half].scales[lane] = operand.scales[4 * half];
     panel->halves[half].corrections[lane] = corrections[0] + corrections[1] + corrections[2] + corrections[3];
@@ -83,8 +87,9 @@ INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_
       Ints exact = {0};
       UNROLL for (int first = 0; first < HALF / 4; first += SAFE_STEPS) {
         Shorts narrow = {0};
-        UNROLL for (int step = first; step < first + SAFE_STEPS; step++)
+        UNROLL for (int step = first; step < first + SAFE_STEPS; step++) {
           narrow += multiply_codes((Bytes)all_ints(four_codes(weights[row].codes, half, step)), (Bytes)x.codes[step]);
+        }
         exact += add_neighbours(narrow);
       }
       const Floats scale = all_floats(((const float*)&weights[row].scales)[4 * half]);
@@ -95,6 +100,5 @@ INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_
 
 INLINE void block_values(float out[BLOCK_COLUMNS], const Block* block) {
   for (int vector = 0; vector < 2; vector++)
-    for (int i = 0; i < 32; i++)
-      out[column_of(vector, i)] = (block->codes[vector][i] - OFFSET) * block->scales[i / 4];
+    for (int i = 0; i < 32; i++) out[column_of(vector, i)] = (block->codes[vector][i] - OFFSET) * block->scales[i / 4];
 }

@@ -57,15 +57,18 @@ KERNEL prepare_operands(const Preparation* a, Count first, Count end) {
 INLINE void multiply_rows(const Row rows[], int count, const Operand* const x[], int tokens, Count blocks,
                           float out[][TOKENS_AT_ONCE]) {
   Floats sums[STREAMS][TOKENS_AT_ONCE] = {0};
-  for (Count block = 0; block < blocks; block++)
+  for (Count block = 0; block < blocks; block++) {
     UNROLL for (int row = 0; row < count; row++) {
       prefetch(rows[row].planes[0] + block * PLANE_0_BYTES + PREFETCH_BYTES, PLANE_0_BYTES);
       const Block weights = decode(rows[row], block);
-      UNROLL for (int token = 0; token < tokens; token++)
+      UNROLL for (int token = 0; token < tokens; token++) {
         sums[row][token] = add_product(sums[row][token], &weights, x[token] + block);
+      }
     }
-  UNROLL for (int row = 0; row < count; row++)
+  }
+  UNROLL for (int row = 0; row < count; row++) {
     UNROLL for (int token = 0; token < tokens; token++) out[row][token] = sum_lanes(sums[row][token]);
+  }
 }
 
 // Multiplies the rows first..end, counted at 16 a tile, by each x[token]. Row r of the matrix goes to out[token][r].
@@ -94,8 +97,9 @@ static void multiply_run(const Tile* tiles, Count first, Count end, Count blocks
           if (count == 3) multiply_rows(rows + row, 2, x + token, 3, blocks, results + row);
           else multiply_rows(rows + row, 2, x + token, 4, blocks, results + row);
         }
-      UNROLL for (int stream = 0; stream < STREAMS; stream++)
+      UNROLL for (int stream = 0; stream < STREAMS; stream++) {
         for (int i = 0; i < count; i++) out[token + i][places[stream]] = results[stream][i];
+      }
     }
   }
 }
@@ -163,8 +167,9 @@ KERNEL prepare_panels(const Preparation* a, Count first, Count end) {
 // A share of the rows that follow a tile in memory. All blocks' shares together make a tile.
 INLINE void prefetch_next_tile(const Tile* tile, Count block) {
   const Count bytes[MAX_PLANES] = {PLANE_0_BYTES, PLANE_1_BYTES, PLANE_2_BYTES};
-  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++)
+  UNROLL for (int plane = 0; plane < MAX_PLANES; plane++) {
     prefetch(tile->planes[plane] + TILE_ROWS * (tile->pitches[plane] + block * bytes[plane]), TILE_ROWS * bytes[plane]);
+  }
 }
 
 // Not inlined, so that the weights are broadcast from memory, which takes no arithmetic unit.

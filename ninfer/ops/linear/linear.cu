@@ -1,8 +1,8 @@
 // The decode matmul. Constants: see _specialise in linear/op.py.
 #include "matmul.cuh"
 
-// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is DeferredNorm.
-// `ahead` is some lines of 128 bytes that the next matmul will want.
+// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is
+// DeferredNorm. `ahead` is some lines of 128 bytes that the next matmul will want.
 KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
                                       void* out, const u8* ahead, int lines_ahead) {
   release_next();
@@ -15,7 +15,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const flo
     const int index = static_cast<int>(blockIdx.x) - BlockRange::FIRST_BLOCK;
     if (index < 0 || index >= BlockRange::BLOCKS) return;
     // A segment's last block overlaps the one before rather than run past the end. Both write the same values.
-    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES, BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
+    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES,
+                               BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
     Block<BlockRange> block(matrix, x, row_of, tokens, first_tile, blockIdx.y);
     block.multiply([&] { scales.fetch_squares(squares, row_of, tokens); });
     const float token_scale = threadIdx.x < tokens ? scales.norm_scale(threadIdx.x, epsilon) : 0.f;
@@ -23,5 +24,7 @@ KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const flo
   });
   // Memory would otherwise stand idle from when the first blocks end until the next matmul starts.
   const int thread = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
-  UNROLL_BY(1) for (int line = thread; line < lines_ahead; line += gridDim.x * SPLITS * THREADS) prefetch(ahead + 128 * line);
+  UNROLL_BY(1) for (int line = thread; line < lines_ahead; line += gridDim.x * SPLITS * THREADS) {
+    prefetch(ahead + 128 * line);
+  }
 }

@@ -51,15 +51,18 @@ struct Block {
     next_weights = Weights::record(matrix, first_record, first_tile) + 16 * threadIdx.x;
     next_column = first_record * RECORD_COLUMNS + threadIdx.x % CHUNKS * 8;
     next_tokens = x + row_of(token) * COLUMNS + next_column;
-    UNROLL for (int pass = 0; pass < PASSES; pass++)
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
       token_offsets[pass] = (row_of(token + pass * PASS_TOKENS) - row_of(token)) * COLUMNS;
+    }
   }
 
   DEV void fetch_weights(u8* stage) {
-    UNROLL for (int record = 0; record < STAGE_RECORDS; record++, next_weights += SPLITS * Weights::PITCH)
-      UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS)
+    UNROLL for (int record = 0; record < STAGE_RECORDS; record++, next_weights += SPLITS * Weights::PITCH) {
+      UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS) {
         copy_async(stage + record * RECORD_PITCH + done + 16 * threadIdx.x, next_weights + done,
                    done + 16 * THREADS <= WEIGHT_BYTES || done + 16 * threadIdx.x < WEIGHT_BYTES);
+      }
+    }
   }
 
   // Rows of absent tokens stay as they are: each token has its own column of the tensor cores' result.
@@ -74,7 +77,8 @@ struct Block {
         if constexpr (COLUMNS % RECORD_COLUMNS == 0) copy_async(to, next_tokens + token_offsets[pass], present);
         else if (present) copy_async_or_zero(to, next_tokens + token_offsets[pass], next_column < COLUMNS);
       }
-      next_tokens += SPLITS * RECORD_COLUMNS, next_column += SPLITS * RECORD_COLUMNS;
+      next_tokens += SPLITS * RECORD_COLUMNS;
+      next_column += SPLITS * RECORD_COLUMNS;
     }
   }
 
@@ -84,11 +88,13 @@ struct Block {
 
   DEV void multiply_record(const u8* from) {
     const int index = warp % 2;  // of the slice
-    u32 b[TOKEN_GROUPS][2][4];  // [8 tokens][32 columns]
+    u32 b[TOKEN_GROUPS][2][4];   // [8 tokens][32 columns]
     const int token = lane_index() % (TOKENS < 8 ? TOKENS : 8), chunk = 8 * index + lane_index() / 8;
-    UNROLL for (int n = 0; n < TOKEN_GROUPS; n++)
-      UNROLL for (int half = 0; half < 2; half++)
+    UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
+      UNROLL for (int half = 0; half < 2; half++) {
         load_blocks(b[n][half], from + TOKENS_AT + 8 * n * TOKEN_BYTES + place_of_chunk(token, chunk + 4 * half));
+      }
+    }
 
     UNROLL for (int m = 0; m < WARP_TILES; m++) {
       if (!has_tile(m)) break;
@@ -104,8 +110,9 @@ struct Block {
           UNROLL for (int group = 0; group < Format::GROUPS; group++) {
             float unscaled[4] = {};
             UNROLL for (int k = 0; k < GROUP_STEPS; k++) step(unscaled, group * GROUP_STEPS + k);
-            UNROLL for (int i = 0; i < 4; i++)
+            UNROLL for (int i = 0; i < 4; i++) {
               sums[m][n][i] = fmaf(unscaled[i], slice.scales[group][i / 2], sums[m][n][i]);
+            }
           }
         }
       }
@@ -132,10 +139,14 @@ struct Block {
     UNROLL_BY(1) for (int left = STEPS; left > 0; left--) {
       await_copies<STAGES - 2>();
       __syncthreads();  // `current` has arrived for all threads, and none still reads `spare`
-      if (left >= STAGES) fetch_tokens(ring + spare), fetch_weights(ring + spare);
+      if (left >= STAGES) {
+        fetch_tokens(ring + spare);
+        fetch_weights(ring + spare);
+      }
       commit_copies();
-      UNROLL for (int record = 0; record < STAGE_RECORDS; record++)
+      UNROLL for (int record = 0; record < STAGE_RECORDS; record++) {
         multiply_record(ring + current + record * RECORD_PITCH);
+      }
       spare = current;
       current = current == (STAGES - 1) * STAGE_BYTES ? 0 : current + STAGE_BYTES;
     }
@@ -150,21 +161,24 @@ struct Block {
     if (threadIdx.x < tokens) scales.of_token[threadIdx.x] = token_scale;
     auto partial = reinterpret_cast<float (*)[TOKENS][SUM_PITCH]>(shared_memory());
     __syncthreads();
-    UNROLL for (int m = 0; m < WARP_TILES; m++)
-      UNROLL for (int n = 0; n < TOKEN_GROUPS; n++)
+    UNROLL for (int m = 0; m < WARP_TILES; m++) {
+      UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
         UNROLL for (int i = 0; i < 4; i++) {
           const int token = 8 * n + lane_index() % 4 * 2 + i % 2;
           const int row = warp_tile(m) * TILE_ROWS + lane_index() / 4 + i / 2 * 8;
           if (has_tile(m) && token < tokens) partial[warp % 2][token][row] = sums[m][n][i];
         }
+      }
+    }
     __syncthreads();
 
     auto total = [&](float (&values)[4], int token, int row) {
       float odd[4];
       load(values, &partial[0][token][row]);
       load(odd, &partial[1][token][row]);
-      UNROLL for (int i = 0; i < 4; i++)
+      UNROLL for (int i = 0; i < 4; i++) {
         values[i] = (values[i] + odd[i]) * scales.of_token[token] * (Format::ROW_SCALES ? scales.of_row[row + i] : 1.f);
+      }
     };
     constexpr int OUTPUTS = TILES * TILE_ROWS / (GATED_WIDTH ? 2 : 1);
     UNROLL_BY(1) for (u32 item = 4 * threadIdx.x; item < tokens * OUTPUTS; item += 4 * THREADS) {

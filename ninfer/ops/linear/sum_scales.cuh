@@ -3,7 +3,8 @@
 // What a block of the decode matmul multiplies its sums by. They are fetched with its first stage and used at its end,
 // so that it never waits for them. Constants: as for matmul.cuh.
 struct SumScales {
-  static constexpr int PIECES = SQUARE_PARTS / 4;  // of 16 bytes; none unless the input is DeferredNorm (deferred_norm.py)
+  static constexpr int PIECES =
+      SQUARE_PARTS / 4;  // of 16 bytes; none unless the input is DeferredNorm (deferred_norm.py)
 
   alignas(16) float of_row[MOST_TILES * TILE_ROWS];  // if the format has row scales
   float of_token[TOKENS];
@@ -21,9 +22,11 @@ struct SumScales {
   // The block's token t is row row_of(t) of `from`.
   template <typename RowOf>
   DEV void fetch_squares(const float* from, RowOf row_of, int tokens) {
-    if constexpr (PIECES > 0)
-      UNROLL_BY(1) for (int item = threadIdx.x; item < tokens * PIECES; item += blockDim.x)
+    if constexpr (PIECES > 0) {
+      UNROLL_BY(1) for (int item = threadIdx.x; item < tokens * PIECES; item += blockDim.x) {
         copy_async(squares + item, from + row_of(item / PIECES) * SQUARE_PARTS + item % PIECES * 4);
+      }
+    }
   }
 
   DEV float norm_scale(int token, float epsilon) const { return inverse_rms(squares + token * PIECES, epsilon); }

@@ -29,7 +29,7 @@ KERNEL(256) embed(const u8* matrix, const Span* spans, int width, const int* his
   await_previous();
   const int index = blockIdx.x % width, slice = blockIdx.y * 8 + warp_index();
   if (slice * SLICE_COLUMNS >= COLUMNS) return;
-  const int token = index >= span.count       ? 0
+  const int token = index >= span.count        ? 0
                     : index > 0 && filler >= 0 ? filler
                                                : history[span.slot * max_context + span.start + index + shift];
   decode_weights(matrix, token / TILE_ROWS, slice, [&](int i, float first, float second) {

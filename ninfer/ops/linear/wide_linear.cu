@@ -3,8 +3,8 @@
 
 // Grid (tokens / TOKENS, blocks of all shares, SPLITS): blocks with the same weights run together and share them in L2.
 // x is [tokens][COLUMNS], and has `squares` if its norm is deferred. `out` has a row for each token and split.
-KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
-                                           Output* out) {
+KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon,
+                                           int tokens, Output* out) {
   __shared__ float token_scales[TOKENS];
   release_next();
   const int first_token = blockIdx.x * TOKENS, my_tokens = min(TOKENS, tokens - first_token);
@@ -13,8 +13,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, cons
     const int index = static_cast<int>(blockIdx.y) - BlockRange::FIRST_BLOCK;
     if (index < 0 || index >= BlockRange::BLOCKS) return;
     // A segment's last block overlaps the one before rather than run past the end. Both write the same values.
-    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES, BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
-    Block<BlockRange> block(matrix, x, [&](int token) { return first_token + token; }, my_tokens, first_tile, blockIdx.z);
+    const int first_tile = min(BlockRange::FIRST_TILE + index * BlockRange::BLOCK_TILES,
+                               BlockRange::Weights::TILES - BlockRange::BLOCK_TILES);
+    Block<BlockRange> block(
+        matrix, x, [&](int token) { return first_token + token; }, my_tokens, first_tile, blockIdx.z);
     block.multiply([&] {
       if (threadIdx.x >= my_tokens) return;
       const float* mine = squares + (first_token + threadIdx.x) * SQUARE_PARTS;

@@ -1,9 +1,9 @@
 // One block of the fused weight-only matmul (W4A16 and the like) for tens to hundreds of tokens, where arithmetic
 // matters as much as reading the weights. Constants: see WideTiling in wide_tiling.py.
 //
-// A block has TOKENS tokens and a few tiles of 16 rows, WARP_TILES for each warp. It streams one record index at a time,
-// the tokens' columns and the tiles' weights, through a ring of STAGES stages in shared memory. Weights are decoded into
-// registers as the A operand, and the tokens are B, for mma.sync or, on Hopper, for wgmma.
+// A block has TOKENS tokens and a few tiles of 16 rows, WARP_TILES for each warp. It streams one record index at a
+// time, the tokens' columns and the tiles' weights, through a ring of STAGES stages in shared memory. Weights are
+// decoded into registers as the A operand, and the tokens are B, for mma.sync or, on Hopper, for wgmma.
 //
 // In a round, a token's sums have the same bits as in matmul.cuh, which keeps it batch-invariant: even and odd slices
 // are added up apart, and a group's scale is applied to its float32 sum. Prefill is free of that, so its weights are
@@ -12,9 +12,11 @@
 
 constexpr int THREADS = 32 * WARPS, STEPS = RECORDS / SPLITS;
 // A warp has SETS of sums for each tile: of the even and the odd slices, or if PRESCALED, of SET_TOKENS tokens each.
-constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS, TOKEN_GROUPS = SET_TOKENS / 8;
+constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS,
+              TOKEN_GROUPS = SET_TOKENS / 8;
 constexpr int SLICE_BYTES = 2 * SLICE_COLUMNS * TOKENS;  // of the tokens; a stage has two slices, then the weights
-static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 && (PRESCALED || (BY_WARPGROUPS && WARP_TILES == 1)));
+static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 &&
+              (PRESCALED || (BY_WARPGROUPS && WARP_TILES == 1)));
 
 // Where 16 bytes of a token lie in a slice: the 128-byte swizzle, ptx.cuh's Swizzled.
 DEV int place_of_chunk(int token, int chunk) { return 128 * token + 16 * (chunk ^ token % 8); }
@@ -49,14 +51,16 @@ struct Block {
     next_column = first_record * RECORD_COLUMNS + threadIdx.x % 16 * 8;
     const int token = threadIdx.x / 16;
     next_tokens = x + row_of(token) * COLUMNS + next_column;
-    UNROLL for (int done = 0; done < TOKENS; done += PASS_TOKENS)
+    UNROLL for (int done = 0; done < TOKENS; done += PASS_TOKENS) {
       token_offsets[done / PASS_TOKENS] = (row_of(token + done) - row_of(token)) * COLUMNS;
+    }
   }
 
   DEV void fetch_weights(u8* stage) {
-    UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS)
+    UNROLL for (int done = 0; done < WEIGHT_BYTES; done += 16 * THREADS) {
       copy_async(stage + 2 * SLICE_BYTES + done + 16 * threadIdx.x, next_weights + done,
                  done + 16 * THREADS <= WEIGHT_BYTES || done + 16 * threadIdx.x < WEIGHT_BYTES);
+    }
     next_weights += SPLITS * Weights::PITCH;
   }
 
@@ -98,7 +102,7 @@ struct Block {
   }
 
   static DEV const auto& steps_of(const Decoded& slice, int group) {
-    return reinterpret_cast<const u32 (*)[GROUP_STEPS][4]>(slice.pairs)[group];
+    return reinterpret_cast<const u32(*)[GROUP_STEPS][4]>(slice.pairs)[group];
   }
 
   static DEV void add_scaled(float (&into)[4], const float (&unscaled)[4], const float (&scales)[2]) {
@@ -117,22 +121,32 @@ struct Block {
         warpgroup_start<false, false, Swizzled>(unscaled, steps_of(slices[0], group), x(0) + 32 * GROUP_STEPS * group);
         if (group == GROUPS - 1) meanwhile();
         warpgroup_finish(unscaled);
-        UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) add_scaled(my_sums[0][0][n], unscaled[n], slices[0].scales[group]);
+        UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
+          add_scaled(my_sums[0][0][n], unscaled[n], slices[0].scales[group]);
+        }
       }
     } else if constexpr (BY_WARPGROUPS) {
-      UNROLL for (int m = 0; m < WARP_TILES; m++)
-        UNROLL for (int part = 0; part < PARTS; part++) warpgroup_start<true, false, Swizzled>(my_sums[part][m], steps_of(slices[m], 0), x(part));
+      UNROLL for (int m = 0; m < WARP_TILES; m++) {
+        UNROLL for (int part = 0; part < PARTS; part++) {
+          warpgroup_start<true, false, Swizzled>(my_sums[part][m], steps_of(slices[m], 0), x(part));
+        }
+      }
       meanwhile();
-      UNROLL for (int m = 0; m < WARP_TILES; m++)
+      UNROLL for (int m = 0; m < WARP_TILES; m++) {
         UNROLL for (int part = 0; part < PARTS; part++) warpgroup_finish(my_sums[part][m]);
+      }
     } else {
       UNROLL for (int eight = 0; eight < PARTS * TOKEN_GROUPS; eight++) {
         u32 b[2][4];  // [32 columns]
-        UNROLL for (int half = 0; half < 2; half++)
+        UNROLL for (int half = 0; half < 2; half++) {
           load_blocks(b[half], x(0) + 1024 * eight + place_of_chunk(lane_index() % 8, lane_index() / 8 + 4 * half));
-        UNROLL for (int m = 0; m < WARP_TILES; m++)
-          UNROLL for (int k = 0; k < 4; k++)
-            mma(my_sums[eight / TOKEN_GROUPS][m][eight % TOKEN_GROUPS], slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
+        }
+        UNROLL for (int m = 0; m < WARP_TILES; m++) {
+          UNROLL for (int k = 0; k < 4; k++) {
+            mma(my_sums[eight / TOKEN_GROUPS][m][eight % TOKEN_GROUPS], slices[m].pairs + 4 * k, b[k / 2][k % 2 * 2],
+                b[k / 2][k % 2 * 2 + 1]);
+          }
+        }
       }
       meanwhile();
     }
@@ -199,7 +213,8 @@ struct Block {
   // The epilogue, which transposes through shared memory. The block's tiles are those from `first_tile` on of its
   // segment, and from `out_tile` on of row row_of(t) of `out`: [ROWS], or for a paired matrix SwiGLU [GATED_WIDTH].
   template <typename RowOf>
-  DEV void write(Output* out, RowOf row_of, int out_tile, const u8* matrix, int first_tile, const float* token_scales) const {
+  DEV void write(Output* out, RowOf row_of, int out_tile, const u8* matrix, int first_tile,
+                 const float* token_scales) const {
     const auto totals = reinterpret_cast<float (*)[TILES * TILE_ROWS + 4]>(ring);
     __syncthreads();
     UNROLL for (int m = 0; m < WARP_TILES; m++) {
@@ -209,7 +224,8 @@ struct Block {
         const float row_scale = Weights::row_scale(matrix, first_tile * TILE_ROWS + row);
         UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
           const int token = 8 * eight + lane_index() % 4 * 2 + i % 2, n = eight % TOKEN_GROUPS;
-          const float sum = PRESCALED ? sums[eight / TOKEN_GROUPS][m][n][i] : sums[0][m][n][i] + sums[SETS - 1][m][n][i];
+          const float sum =
+              PRESCALED ? sums[eight / TOKEN_GROUPS][m][n][i] : sums[0][m][n][i] + sums[SETS - 1][m][n][i];
           totals[token][row] = sum * token_scales[token] * row_scale;
         }
       }

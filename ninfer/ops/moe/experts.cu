@@ -4,14 +4,15 @@
 #include "grouping.cuh"
 #include "../linear/matmul.cuh"
 
-// The pairs of token and expert that a block serves. Down finds them before its wait, so it must not read them from this
-// multiprocessor's cache of an earlier layer's.
+// The pairs of token and expert that a block serves. Down finds them before its wait, so it must not read them from
+// this multiprocessor's cache of an earlier layer's.
 struct Pairs {
   Group group;
   const int* order;
   u64 members;  // unless GROUPED: a bit for each pair
 
-  DEV Pairs(int index, int pairs, const volatile Group* groups, const int* order, const volatile int* choices) : order(order) {
+  DEV Pairs(int index, int pairs, const volatile Group* groups, const int* order, const volatile int* choices)
+      : order(order) {
     if constexpr (GROUPED) {
       group = {groups[index].expert, groups[index].first, groups[index].count};
     } else {  // up to 64 pairs need no sort: the block of an expert's first pair serves them all
@@ -49,13 +50,13 @@ DEV void multiply_expert(const u8* matrix, int first_tile, int tile, const bf16*
   block.write(out, output_row, tile, token_scale);
 }
 
-// The grid has Shared::BLOCKS for each TOKENS tokens, and then Routed::BLOCKS for each group. Gate and up read a row for
-// each token, and write one for each pair and then one for each token. Down reads those, and writes each, times its
+// The grid has Shared::BLOCKS for each TOKENS tokens, and then Routed::BLOCKS for each group. Gate and up read a row
+// for each token, and write one for each pair and then one for each token. Down reads those, and writes each, times its
 // weight, among the `out_rows` of its token.
-KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_matrix, const bf16* x, const float* squares,
-                                             float epsilon, int tokens, const Group* groups, const int* order,
-                                             const int* choices, const float* weights, const float* shared_weights, void* out,
-                                             int out_rows) {
+KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_matrix, const bf16* x,
+                                             const float* squares, float epsilon, int tokens, const Group* groups,
+                                             const int* order, const int* choices, const float* weights,
+                                             const float* shared_weights, void* out, int out_rows) {
   const int index = blockIdx.x - Shared::BLOCKS * ceil_div(tokens, TOKENS);
   if constexpr (Shared::BLOCKS > 0) {
     if (index < 0) {
@@ -64,8 +65,9 @@ KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_
       auto place = [&](int token) { return tokens * PER_TOKEN + first + token; };
       auto input_row = [&](int token) { return GATED_WIDTH ? first + token : place(token); };
       auto output_row = [&](int token) { return GATED_WIDTH ? place(token) : (first + token) * out_rows + PER_TOKEN; };
-      return multiply_expert<Shared, EARLY_STAGES>(shared_matrix, 0, tile, x, squares, epsilon, min(TOKENS, tokens - first), input_row,
-                                                   out, output_row, [&](int token) { return shared_weights[first + token]; });
+      return multiply_expert<Shared, EARLY_STAGES>(shared_matrix, 0, tile, x, squares, epsilon,
+                                                   min(TOKENS, tokens - first), input_row, out, output_row,
+                                                   [&](int token) { return shared_weights[first + token]; });
     }
   }
   // Each kernel lets the next one start only once the routing is there. So down can read it, and fetch its weights,

@@ -15,21 +15,25 @@ DEV int sum_before(int value) {
   return sum - value + warp_sum(lane_index() < warp_index() ? of_warp[lane_index()] : 0);
 }
 
-// Calls visit(pair, expert) for each pair that has one. Loads go ahead of the visits, so that memory is seldom waited for.
+// Calls visit(pair, expert) for each pair that has one. Loads go ahead of the visits, so that memory is seldom waited
+// for.
 template <typename Visit>
 DEV void each_pair(const int* choices, int pairs, Visit visit) {
   constexpr int IN_FLIGHT = 8;
   UNROLL_BY(1) for (int first = threadIdx.x; first < pairs; first += IN_FLIGHT * blockDim.x) {
     int experts[IN_FLIGHT];
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++) experts[i] = first + i * blockDim.x < pairs ? choices[first + i * blockDim.x] : -1;
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      experts[i] = first + i * blockDim.x < pairs ? choices[first + i * blockDim.x] : -1;
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       if (experts[i] >= 0) visit(first + i * blockDim.x, experts[i]);
+    }
   }
 }
 
-// A counting sort, with a thread for each expert. Every block counts all pairs, and places those of its own experts, since
-// scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come in no fixed order,
-// which changes no pair's result. Groups that are not needed get a count of 0.
+// A counting sort, with a thread for each expert. Every block counts all pairs, and places those of its own experts,
+// since scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come in no fixed
+// order, which changes no pair's result. Groups that are not needed get a count of 0.
 KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_size, int most_groups, Group* groups,
                          int* order) {
   __shared__ int places[1024];
@@ -46,7 +50,8 @@ KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_s
   const int first = sum_before(count);
   Group* mine = groups + sum_before(ceil_div(count, group_size));
   if (blockIdx.x == 0)
-    for (int done = 0; done < count; done += group_size) *mine++ = {expert, first + done, min(group_size, count - done)};
+    for (int done = 0; done < count; done += group_size)
+      *mine++ = {expert, first + done, min(group_size, count - done)};
   places[expert] = first;
   __syncthreads();
   each_pair(choices, pairs, [&](int pair, int expert) {

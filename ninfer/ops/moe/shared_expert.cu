@@ -1,6 +1,7 @@
 // Weighs the output of a shared expert that had matmuls of its own. Constants: see _run_shared in moe/op.py.
 
-// Eight features for each thread: grid (tokens, FEATURES / 2048). A token's row of `out` is `pitch` after the one before.
+// Eight features for each thread: grid (tokens, FEATURES / 2048). A token's row of `out` is `pitch` after the one
+// before.
 KERNEL(256) weigh_shared(Input input, const float* weights, Output* out, int pitch) {
   release_next();
   await_previous();

@@ -1,12 +1,12 @@
-// The grouped matmul of an MoE layer in prefill, where an expert has tens to hundreds of tokens. Rows and arguments are as
-// in experts.cu. Constants: see _specialise in moe/op.py.
+// The grouped matmul of an MoE layer in prefill, where an expert has tens to hundreds of tokens. Rows and arguments are
+// as in experts.cu. Constants: see _specialise in moe/op.py.
 #include "grouping.cuh"
 #include "../linear/wide_matmul.cuh"
 
 // The grid has Routed::BLOCKS for each group.
 KERNEL(THREADS, BLOCKS_TO_FIT) wide_expert_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon,
-                                                  const Group* groups, const int* order, const float* weights, Output* out,
-                                                  int out_rows) {
+                                                  const Group* groups, const int* order, const float* weights,
+                                                  Output* out, int out_rows) {
   __shared__ float token_scales[TOKENS];
   __shared__ int output_rows[TOKENS];
   release_next();
@@ -15,7 +15,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) wide_expert_linear(const u8* matrix, const bf16* 
   if (group.count == 0) return;
   auto place = [&](int token) { return group.first + min(token, group.count - 1); };
   auto input_row = [&](int token) { return GATED_WIDTH ? order[place(token)] / PER_TOKEN : place(token); };
-  const int tile = blockIdx.x % Routed::BLOCKS * Routed::BLOCK_TILES, first_tile = group.expert * (ROWS / TILE_ROWS) + tile;
+  const int tile = blockIdx.x % Routed::BLOCKS * Routed::BLOCK_TILES,
+            first_tile = group.expert * (ROWS / TILE_ROWS) + tile;
   Block<Routed> block(matrix, x, input_row, group.count, first_tile, 0);
   block.multiply([&] {
     if (threadIdx.x >= group.count) return;

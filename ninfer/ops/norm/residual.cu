@@ -7,9 +7,11 @@ KERNEL(THREADS) add_and_norm(float* stream, int started, Update update, const fl
   release_next();
   const u64 token = blockIdx.x;
   auto each_pass = [](auto visit) {
-    UNROLL for (int pass = 0; pass < PASSES; pass++)
-      if (const int feature = 4 * (pass * THREADS + threadIdx.x); 4 * PASSES * THREADS == FEATURES || feature < FEATURES)
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+      if (const int feature = 4 * (pass * THREADS + threadIdx.x);
+          4 * PASSES * THREADS == FEATURES || feature < FEATURES)
         visit(pass, feature);
+    }
   };
   float gains[PASSES][4], values[PASSES][4], squares = 0.f;
   each_pass([&](int pass, int feature) { load(gains[pass], gain + feature); });

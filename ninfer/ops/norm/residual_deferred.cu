@@ -11,7 +11,10 @@ KERNEL(64) add_and_gain(float* stream, int started, Update update, const float* 
   if (feature < FEATURES) {
     if (started) load(before, stream + token * FEATURES + feature);
     update.read(values, token, feature);
-    UNROLL for (int i = 0; i < 4; i++) values[i] += before[i], gains[i] *= values[i];
+    UNROLL for (int i = 0; i < 4; i++) {
+      values[i] += before[i];
+      gains[i] *= values[i];
+    }
     store(out + token * FEATURES + feature, gains);
     store(stream + token * FEATURES + feature, values);
     if (copy) store(copy + token * copy_pitch + feature, values);

@@ -6,8 +6,9 @@ DEV void each_logit(Logits logits, int row, Use use) {
   for (int first = 8 * threadIdx.x; first < CANDIDATES; first += 8 * blockDim.x) {
     float values[8];
     logits.read(values, row, first);
-    UNROLL for (int i = 0; i < 8; i++)
+    UNROLL for (int i = 0; i < 8; i++) {
       if (first + i < CANDIDATES) use(values[i]);
+    }
   }
 }
 

@@ -49,7 +49,10 @@ DEV u64 find_threshold(Each each, u64 target) {
       above -= mine;
       UNROLL for (int i = 0; i < 8; i++) {
         const u64 here = histogram[top - i].weight();
-        if (above < target && above + here >= target) found = top - i, reached_above = above;
+        if (above < target && above + here >= target) {
+          found = top - i;
+          reached_above = above;
+        }
         above += here;
       }
     }
@@ -91,9 +94,11 @@ struct Candidates {
     __shared__ int listed_count;
     floor = key_of(fmaxf(lowest, -3.4e38f), 0x7fffffff);
     if (top_k && top_k < CHUNKS) {  // the k best scores are at least as good as the k-th best chunk's best
-      raise_floor(find_threshold([&](auto visit) {
-        for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) visit(summaries[chunk].best, 1);
-      }, top_k));
+      raise_floor(find_threshold(
+          [&](auto visit) {
+            for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS) visit(summaries[chunk].best, 1);
+          },
+          top_k));
     }
     if (threadIdx.x == 0) listed_count = 0;
     __syncthreads();
@@ -101,8 +106,10 @@ struct Candidates {
       if (const int place = atomicAdd(&listed_count, 1); place < LISTED) listed[place] = key;
     });
     __syncthreads();
-    list = listed, count = listed_count;
-    if (top_k && top_k < count) raise_floor(find_threshold([&](auto visit) { each([&](u64 key) { visit(key, 1); }); }, top_k));
+    list = listed;
+    count = listed_count;
+    if (top_k && top_k < count)
+      raise_floor(find_threshold([&](auto visit) { each([&](u64 key) { visit(key, 1); }); }, top_k));
   }
 
   DEV void raise_floor(u64 key) { floor = key > floor ? key : floor; }
@@ -125,8 +132,9 @@ struct Candidates {
         const int first = (base + (__ffs(promising) - 1) * WARPS) * CHUNK + 8 * lane_index();
         float values[8];
         load(values, scores + first);
-        UNROLL for (int i = 0; i < 8; i++)
+        UNROLL for (int i = 0; i < 8; i++) {
           if (const u64 key = key_of(values[i], first + i); key >= floor) visit(key);
+        }
       }
     }
   }

@@ -19,7 +19,9 @@ KERNEL(256) score(Logits logits, const int* ids, int vocabulary, const u32* mask
     const int candidate = min(first + i, CANDIDATES - 1);
     tokens[i] = ids ? ids[candidate] : candidate;
   }
-  if (slot.biased) UNROLL for (int i = 0; i < 8; i++) values[i] += biases[span.slot * VOCABULARY_ROWS + tokens[i]];
+  if (slot.biased) {
+    UNROLL for (int i = 0; i < 8; i++) values[i] += biases[span.slot * VOCABULARY_ROWS + tokens[i]];
+  }
   if (slot.presence_penalty != 0.f || slot.frequency_penalty != 0.f || slot.repetition_penalty != 0.f) {
     int seen[8];
     UNROLL for (int i = 0; i < 8; i++) seen[i] = counts[span.slot * VOCABULARY_ROWS + tokens[i]];
@@ -39,7 +41,8 @@ KERNEL(256) score(Logits logits, const int* ids, int vocabulary, const u32* mask
   const u32* mask = masks && slot.masked ? masks + row * ceil_div(VOCABULARY_ROWS, 32) : nullptr;
   u64 best = 0;
   UNROLL for (int i = 0; i < 8; i++) {
-    const bool allowed = first + i < CANDIDATES && tokens[i] < vocabulary && (!mask || mask[tokens[i] / 32] >> tokens[i] % 32 & 1);
+    const bool allowed =
+        first + i < CANDIDATES && tokens[i] < vocabulary && (!mask || mask[tokens[i] / 32] >> tokens[i] % 32 & 1);
     if (!allowed) values[i] = -infinity();
     else if (values[i] != values[i]) values[i] = infinity();  // NaN must win, so that the sampler reports it
     const u64 key = key_of(values[i], first + i);

@@ -55,18 +55,25 @@ KERNEL(MAX_WIDTH) accept(const int* sampled, Span* spans, int width, Slot* slots
   slot.known = slot.filled = max(slot.known, slot.length + 1);
   slot.frozen = report.frozen = freezes;
   slot.confidence = report.confidence = 0.f;
-  report.verified = span.count, report.failed = failed, report.drafted = 0;
+  report.verified = span.count;
+  report.failed = failed;
+  report.drafted = 0;
 }
 
-KERNEL(MAX_WIDTH) end_round(const Span* spans, const Slot* slots, const int* history, int max_context, Report* reports) {
+KERNEL(MAX_WIDTH) end_round(const Span* spans, const Slot* slots, const int* history, int max_context,
+                            Report* reports) {
   await_previous();
   const Span span = spans[blockIdx.x];
   if (span.count == 0) return;
   const Slot& slot = slots[span.slot];
   const int first = slot.length + 1, drafted = min(slot.filled - first, MAX_WIDTH - 1);
   Report& report = reports[blockIdx.x];
-  if (threadIdx.x == 0) report.drafted = drafted, report.confidence = slot.confidence;
-  if (static_cast<int>(threadIdx.x) < drafted) report.drafts[threadIdx.x] = history[span.slot * max_context + first + threadIdx.x];
+  if (threadIdx.x == 0) {
+    report.drafted = drafted;
+    report.confidence = slot.confidence;
+  }
+  if (static_cast<int>(threadIdx.x) < drafted)
+    report.drafts[threadIdx.x] = history[span.slot * max_context + first + threadIdx.x];
 }
 
 KERNEL(32) draft_spans(const Span* consumed, const Slot* slots, int offset, int width, Span* ahead) {
@@ -76,7 +83,8 @@ KERNEL(32) draft_spans(const Span* consumed, const Slot* slots, int offset, int 
   const Span span = consumed[blockIdx.x];
   const Slot& slot = slots[span.slot];
   const int start = slot.length + offset;
-  ahead[blockIdx.x] = {span.slot, start, span.count && !slot.frozen ? max(0, min(slot.limit - 1 - start, width)) : 0, 0};
+  ahead[blockIdx.x] = {span.slot, start, span.count && !slot.frozen ? max(0, min(slot.limit - 1 - start, width)) : 0,
+                       0};
 }
 
 // A row is `chunks` times 16 bytes.

@@ -19,7 +19,10 @@ struct Barrier {
   unsigned expected, arrived, generation;
 
   void open_if_full() {
-    if (arrived == expected) arrived = 0, generation++;
+    if (arrived == expected) {
+      arrived = 0;
+      generation++;
+    }
   }
 };
 
@@ -59,7 +62,8 @@ void yield() {
 
 void wait_at(Barrier& barrier) {
   Fiber& fiber = fibers[threadIdx.x];
-  fiber.barrier = &barrier, fiber.generation = barrier.generation;
+  fiber.barrier = &barrier;
+  fiber.generation = barrier.generation;
   barrier.arrived++;
   barrier.open_if_full();
   if (!fiber.runnable()) yield();
@@ -84,7 +88,8 @@ __attribute__((noinline)) void resume(unsigned thread) {
   fiber.created = true;
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = std::malloc(STACK_BYTES), context.uc_stack.ss_size = STACK_BYTES;
+  context.uc_stack.ss_sp = std::malloc(STACK_BYTES);
+  context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber_main, 0);
   setcontext(&context);
 }
@@ -94,7 +99,10 @@ bool run_warp(unsigned warp) {
   for (bool again = true; again; ran |= again) {
     again = false;
     for (unsigned thread = 32 * warp; thread < 32 * warp + 32; thread++)
-      if (fibers[thread].runnable()) resume(thread), again = true;
+      if (fibers[thread].runnable()) {
+        resume(thread);
+        again = true;
+      }
   }
   return ran;
 }
@@ -105,7 +113,9 @@ void run_block(unsigned threads, unsigned shared_bytes) {
   for (unsigned warp = 0; warp < threads / 32; warp++) warps[warp].barrier = {32, 0, 0};
   for (unsigned thread = 0; thread < threads; thread++) {
     Fiber& fiber = fibers[thread];
-    fiber.done = false, fiber.barrier = nullptr, fiber.open_group = 0;
+    fiber.done = false;
+    fiber.barrier = nullptr;
+    fiber.open_group = 0;
     fiber.copies.clear();
   }
   while (block_barrier.expected) {
@@ -153,8 +163,11 @@ void emulated_await(unsigned pending) {
 // Returns null, or what went wrong.
 EXPORT const char* run_grid(void (*entry)(void**), void** arguments, unsigned x, unsigned y, unsigned z,
                             unsigned threads, unsigned shared_bytes) {
-  kernel = entry, kernel_arguments = arguments, fault = nullptr;
-  gridDim = {x, y, z}, blockDim = {threads, 1, 1};
+  kernel = entry;
+  kernel_arguments = arguments;
+  fault = nullptr;
+  gridDim = {x, y, z};
+  blockDim = {threads, 1, 1};
   for (unsigned block = 0; block < x * y * z && !fault; block++) {
     blockIdx = {block % x, block / x % y, block / x / y};
     run_block(threads, shared_bytes);

@@ -184,8 +184,10 @@ inline void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival
 
 inline void await_arrival(Arrival& arrival, int round) {
   if (arrival.rounds % 2 != round % 2 || arrival.started != arrival.expected) return;
-  for (int i = 0; i < arrival.started; i++) memcpy(arrival.copies[i].to, arrival.copies[i].from, arrival.copies[i].bytes);
-  arrival.started = 0, arrival.rounds++;
+  for (int i = 0; i < arrival.started; i++)
+    memcpy(arrival.copies[i].to, arrival.copies[i].from, arrival.copies[i].bytes);
+  arrival.started = 0;
+  arrival.rounds++;
 }
 
 inline void load_blocks(u32 (&blocks)[4], const void* row) {
@@ -201,8 +203,8 @@ inline void load_blocks_transposed(u32 (&blocks)[4], const void* row) {
   for (int i = 0; i < 4; i++) blocks[i] = at(8 * i + 2 * c) | at(8 * i + 2 * c + 1) << 16;
 }
 
-__attribute__((noinline, optimize("O3"), no_sanitize("alignment")))
-inline void mma(float (&sums)[4], const u32* a, u32 b0, u32 b1) {
+__attribute__((noinline, optimize("O3"), no_sanitize("alignment"))) inline void mma(float (&sums)[4], const u32* a,
+                                                                                    u32 b0, u32 b1) {
   struct Operands {
     u32 a[4], b[2];
   };
@@ -233,7 +235,8 @@ struct InBlocks {
 struct Swizzled {
   template <bool TRANSPOSED>
   static u32 at(const void* matrix, int k, int n) {
-    const u64 address = reinterpret_cast<u64>(matrix) + (TRANSPOSED ? 128 * k + 2 * n : k / 64 * 8192 + 128 * n + k % 64 * 2);
+    const u64 address =
+        reinterpret_cast<u64>(matrix) + (TRANSPOSED ? 128 * k + 2 * n : k / 64 * 8192 + 128 * n + k % 64 * 2);
     return *reinterpret_cast<const u16*>(address ^ (address >> 3 & 0x70));  // by the address, as the hardware does it
   }
 };
@@ -264,7 +267,8 @@ template <typename Layout, int STEPS, int N>
 void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const void* b) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   u32 pairs[STEPS][4];
-  for (int i = 0; i < 4 * STEPS; i++) pairs[i / 4][i % 4] = pair_at<false, Layout>(a, i / 2 * 8 + threadIdx.x % 4 * 2, row + i % 2 * 8);
+  for (int i = 0; i < 4 * STEPS; i++)
+    pairs[i / 4][i % 4] = pair_at<false, Layout>(a, i / 2 * 8 + threadIdx.x % 4 * 2, row + i % 2 * 8);
   warpgroup_start<true, false, Layout>(sums, pairs, b);
 }
 

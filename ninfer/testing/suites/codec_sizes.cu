@@ -1,5 +1,6 @@
 // What a row codec's fragment declares. If Python says otherwise, every other kernel overruns its memory.
 KERNEL(32) sizes(int* out) {
   await_previous();
-  out[0] = fragment::Rows::CODE_BYTES, out[1] = fragment::Rows::SCALE_BYTES;
+  out[0] = fragment::Rows::CODE_BYTES;
+  out[1] = fragment::Rows::SCALE_BYTES;
 }

@@ -1,5 +1,6 @@
 // What a weight format's fragment declares. If Python says otherwise, every other kernel overruns its memory.
 KERNEL(32) sizes(int* out) {
   await_previous();
-  out[0] = fragment::Format::RECORD_BYTES, out[1] = fragment::Format::ROW_SCALES;
+  out[0] = fragment::Format::RECORD_BYTES;
+  out[1] = fragment::Format::ROW_SCALES;
 }

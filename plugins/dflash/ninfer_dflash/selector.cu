@@ -23,7 +23,8 @@ KERNEL(32 * CANDIDATES) select_path(const Ranking* ranked, Rows rows, const bf16
     rows.read(row, token, element);
     UNROLL for (int i = 0; i < PER_LANE; i++) wanted[i] *= row[i];
     float total = ranked[token].logprobs[warp_index()] + warp_sum(dot(wanted, offered));
-    if (slot.temperature > 0.f) total = total / slot.temperature + gumbel_noise(slot.seed, span.start + index, candidate);
+    if (slot.temperature > 0.f)
+      total = total / slot.temperature + gumbel_noise(slot.seed, span.start + index, candidate);
     if (lane_index() == 0) totals[index % 2][warp_index()] = candidate < 0 ? -infinity() : total;
     __syncthreads();
     int best = 0;

@@ -42,8 +42,9 @@ INLINE IntegerBlock decode(Row row, Count block) {
 INLINE void pack(u8* to, const int32_t codes[BLOCK_COLUMNS], int shift, int width) {
   for (int byte = 0; byte < BLOCK_COLUMNS * width / 8; byte++) {
     u8 bits = 0;
-    UNROLL for (int i = 0; i < 8 / width; i++)
+    UNROLL for (int i = 0; i < 8 / width; i++) {
       bits |= (codes[byte * 8 / width + i] >> shift & ((1 << width) - 1)) << i * width;
+    }
     to[byte] = bits;
   }
 }

@@ -11,7 +11,7 @@ struct Format {
   static constexpr int PER_WORD = 16 / BITS;
   static constexpr int WHOLE = PER_WORD * BITS;  // pairs that lie in one piece; the others fill the bits left over
   static constexpr int OFFSET = BITS == 8 ? 0 : 1 << (BITS - 1);
-  static constexpr u32 BOTH = 0x10001;      // times a half word: that in both halves
+  static constexpr u32 BOTH = 0x10001;        // times a half word: that in both halves
   static constexpr u32 BASE = 0x4300 * BOTH;  // bfloat16 128, in whose mantissa an integer u < 128 reads 128 + u
 
   using LowWords = Packed<u32, 4>;
@@ -44,7 +44,9 @@ struct Format {
     u32 biased = BASE;
     if (pair < WHOLE) biased = with_bits(0, BITS, BASE);
     else if (BITS == 6) biased = with_bits(4, 2, with_bits(0, 4, BASE));
-    else UNROLL for (int bit = 0; bit < BITS; bit++) biased = with_bits(bit, 1, biased);
+    else {
+      UNROLL for (int bit = 0; bit < BITS; bit++) biased = with_bits(bit, 1, biased);
+    }
     return fma_pairs(biased, ONE, BASE | NEGATIVE | OFFSET * BOTH);
   }
 
@@ -61,15 +63,18 @@ struct Format {
 
     Slice<GROUPS> out;
     UNROLL for (int pair = 0; pair < 16; pair++) out.pairs[pair] = decode_pair(words, pair);
-    UNROLL for (int group = 0; group < GROUPS; group++)
-      UNROLL for (int lower = 0; lower < 2; lower++)
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+      UNROLL for (int lower = 0; lower < 2; lower++) {
         out.scales[group][lower] = half_to_float(scales.items[group] >> 16 * lower) * (BITS == 4 ? 128.f : 1.f);
+      }
+    }
     return out;
   }
 
   static DEV void put_pair(u32 (&words)[BITS], int pair, u32 codes) {
-    UNROLL for (int bit = 0; bit < BITS; bit++)
+    UNROLL for (int bit = 0; bit < BITS; bit++) {
       words[home(pair, bit) / 16] |= (codes >> bit & BOTH) << home(pair, bit) % 16;
+    }
   }
 
   static DEV void write(u8* record, int slice, const u32 (&words)[BITS], const Scales& scales) {
@@ -89,12 +94,13 @@ struct Format {
     }
     Scales scales = {};
     bool finite = true;
-    UNROLL for (int group = 0; group < GROUPS; group++)
+    UNROLL for (int group = 0; group < GROUPS; group++) {
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const u32 scale = planes.item<u16, 64 / GROUPS>(HAS_HIGH ? 2 : 1, group * 16 / GROUPS + lower);
         scales.items[group] |= scale << 16 * lower;
         finite &= (scale & 0x7c00) != 0x7c00;
       }
+    }
     write(record, slice, words, scales);
     return finite;
   }
@@ -105,12 +111,13 @@ struct Format {
     u32 words[BITS] = {};
     Scales scales = {};
     bool representable = true;
-    UNROLL for (int group = 0; group < GROUPS; group++)
+    UNROLL for (int group = 0; group < GROUPS; group++) {
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const int first = group * GROUP_PAIRS + lower, end = (group + 1) * GROUP_PAIRS;
         float peak = 0.f;
-        UNROLL for (int pair = first; pair < end; pair += 2)
+        UNROLL for (int pair = first; pair < end; pair += 2) {
           peak = fmaxf(peak, fmaxf(fabsf(weights[2 * pair]), fabsf(weights[2 * pair + 1])));
+        }
         peak = warp_max<4>(peak);
         const u32 scale = max(static_cast<int>(float_to_half(peak / HIGHEST)), peak > 0.f ? 1 : 0);
         const float reciprocal = scale ? 1.f / half_to_float(scale) : 0.f;
@@ -123,6 +130,7 @@ struct Format {
           put_pair(words, pair, code(0) | code(1) << 16);
         }
       }
+    }
     write(record, slice, words, scales);
     return representable;
   }

@@ -18,12 +18,15 @@ template <>
 struct Kind<0> : HalfScale {  // Int8
   static constexpr int BITS = 8;
   static DEV Scale scale_for(float peak) { return float_to_half(fminf(peak / 127.f, 65504.f)); }
-  static DEV u32 encode(float x, float divisor) { return max(-127, min(127, __float2int_rn(x * (1.f / divisor)))) & 255; }
+  static DEV u32 encode(float x, float divisor) {
+    return max(-127, min(127, __float2int_rn(x * (1.f / divisor)))) & 255;
+  }
 
   // As the second byte of the float 2^15, a code plus 128 adds itself to it.
   static DEV u32 decode(u32 word, int i, float scale) {
     auto value = [&](int byte) {
-      return fmaf(__uint_as_float(__byte_perm(word ^ 0x80808080u, 0x47000000u, 0x7404 | byte << 4)), scale, scale * -32896.f);
+      return fmaf(__uint_as_float(__byte_perm(word ^ 0x80808080u, 0x47000000u, 0x7404 | byte << 4)), scale,
+                  scale * -32896.f);
     };
     return pack_pair(value(2 * i), value(2 * i + 1));
   }
@@ -70,15 +73,18 @@ struct Rows {
   // The fast Hadamard transform: first within each lane, then between lanes.
   static DEV void rotate(float (&row)[PER_LANE]) {
     if (!ROTATED) return;
-    UNROLL for (int distance = 1; distance < PER_LANE; distance *= 2)
+    UNROLL for (int distance = 1; distance < PER_LANE; distance *= 2) {
       UNROLL for (int i = 0; i < PER_LANE; i++) {
         if (i & distance) continue;
         const float low = row[i], high = row[i | distance];
-        row[i] = low + high, row[i | distance] = low - high;
+        row[i] = low + high;
+        row[i | distance] = low - high;
       }
+    }
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      UNROLL for (int distance = 1; distance < 32; distance *= 2)
+      UNROLL for (int distance = 1; distance < 32; distance *= 2) {
         row[i] = __shfl_xor_sync(ALL_LANES, row[i], distance) + (lane_index() & distance ? -row[i] : row[i]);
+      }
       row[i] *= ROTATION_SCALE;
     }
   }

@@ -41,5 +41,8 @@ KERNEL(1024) copy_drafts(const Span* spans, Slot* slots, int* history, int max_c
     token = match >> 32 & 1 ? history[end + index % (known - end)] : end + index < listed ? listings[end + index] : END;
   const int count = drafts - block_max(token == END ? max(drafts - index, 0) : 0);
   if (index < count) history[known + index] = token;
-  if (index == 0) slot.filled = known + count, slot.confidence = static_cast<float>(match >> 33) / MAX_MATCH;
+  if (index == 0) {
+    slot.filled = known + count;
+    slot.confidence = static_cast<float>(match >> 33) / MAX_MATCH;
+  }
 }

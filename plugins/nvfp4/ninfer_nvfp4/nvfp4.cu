@@ -1,5 +1,5 @@
-// E2M1 codes with an E4M3 scale for each 16 columns of a row. A slice is [32 lanes][4 words], two words for eight pairs,
-// and then [8][8 bytes]: the scales of rows g and g + 8.
+// E2M1 codes with an E4M3 scale for each 16 columns of a row. A slice is [32 lanes][4 words], two words for eight
+// pairs, and then [8][8 bytes]: the scales of rows g and g + 8.
 //
 // A code times its scale has six significant bits, so one bfloat16 multiplication applies the scale exactly, and the
 // tensor cores can add up a whole row. A code's bits, dropped into a bfloat16 (sign at 15, the rest at 8..6), read
@@ -70,12 +70,13 @@ struct Format {
 
   static DEV bool encode(u8* record, int slice, const float (&weights)[32]) {
     u32 scales[4][2];
-    UNROLL for (int group = 0; group < 4; group++)
+    UNROLL for (int group = 0; group < 4; group++) {
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const float* first = weights + 8 * group + 2 * lower;
         const float peak = fmaxf(fmaxf(fabsf(first[0]), fabsf(first[1])), fmaxf(fabsf(first[4]), fabsf(first[5])));
         scales[group][lower] = E4M3::encode(warp_max<4>(peak) / 6.f);
       }
+    }
     auto scale_of = [&](int pair) { return scales[pair / 4][pair % 2]; };
     auto codes_of = [&](int pair) {
       const float reciprocal = 1.f / E4M3::decode(scale_of(pair));

@@ -19,7 +19,10 @@ DEV void choose_experts(Logits logits, int token, bool live, int* choices, float
   }
   const float top = score_of(__shfl_sync(ALL_LANES, chosen, 0));
   const float weight = lane < PER_TOKEN ? fast_exp(score_of(chosen) - top) : 0.f, total = warp_sum(weight);
-  if (lane < PER_TOKEN) choices[lane] = live ? index_of(chosen) : -1, weights[lane] = weight / total;
+  if (lane < PER_TOKEN) {
+    choices[lane] = live ? index_of(chosen) : -1;
+    weights[lane] = weight / total;
+  }
 }
 
 // A block of one warp for each token.

@@ -13,14 +13,20 @@ DEV void read_activations(float (&values)[8], Input input, int token, int column
     input.read(gates, token, gate_column);
     input.read(values, token, gate_column + VALUE_COLUMN);
     UNROLL for (int i = 0; i < 8; i++) values[i] *= silu(gates[i]);
-    if constexpr (INTEGER) UNROLL for (int i = 0; i < 8; i++) values[i] = first_of(to_bf16(values[i]));
+    if constexpr (INTEGER) {
+      UNROLL for (int i = 0; i < 8; i++) values[i] = first_of(to_bf16(values[i]));
+    }
   }
 }
 
 // Eight lanes have 64 columns.
 DEV void rotate(float (&values)[8]) {
-  mix_values<1>(values), mix_values<2>(values), mix_values<4>(values);
-  mix_lanes<1>(values), mix_lanes<2>(values), mix_lanes<4>(values);
+  mix_values<1>(values);
+  mix_values<2>(values);
+  mix_values<4>(values);
+  mix_lanes<1>(values);
+  mix_lanes<2>(values);
+  mix_lanes<4>(values);
   UNROLL for (int i = 0; i < 8; i++) values[i] *= ROTATION_GAIN;
 }
 
@@ -35,8 +41,11 @@ KERNEL(THREADS, 2) lowbit_tokens(Input input, int tokens, u8* codes, u8* group_s
   UNROLL_BY(VALUE_COLUMN ? 1 : 2) for (int pass = 0; pass < PASSES; pass++) {
     const int column = 8 * (pass * THREADS + threadIdx.x);
     float values[TOKENS][8] = {};
-    if (column < COLUMNS)
-      UNROLL for (int t = 0; t < TOKENS; t++) read_activations(values[t], input, min(first_token + t, tokens - 1), column);
+    if (column < COLUMNS) {
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        read_activations(values[t], input, min(first_token + t, tokens - 1), column);
+      }
+    }
     UNROLL for (int t = 0; t < TOKENS; t++) {
       if constexpr (INTEGER) rotate(values[t]);
       if (column < PADDED_COLUMNS) store(waiting + t * PADDED_COLUMNS + column, values[t]);
@@ -66,7 +75,8 @@ KERNEL(THREADS, 2) lowbit_tokens(Input input, int tokens, u8* codes, u8* group_s
         *reinterpret_cast<u32*>(to) = pairs[0] | pairs[1] << 8 | pairs[2] << 16 | pairs[3] << 24;
         if (column % 16 == 0) group_scales[place_of_group(token, column / 16)] = group_scale;
       } else {
-        *reinterpret_cast<uint2*>(to) = {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
+        *reinterpret_cast<uint2*>(to) = {__byte_perm(pairs[0], pairs[1], 0x5410),
+                                         __byte_perm(pairs[2], pairs[3], 0x5410)};
       }
     }
   }

@@ -8,12 +8,17 @@ DEV void read_slice(float (&values)[2][16], const u8* matrix, int tile, int slic
     values[i % 2][i / 2 * 2] = first;
     values[i % 2][i / 2 * 2 + 1] = second;
   });
-  if constexpr (INTEGER)
+  if constexpr (INTEGER) {
     UNROLL for (int r = 0; r < 2; r++) {
-      mix_values<1>(values[r]), mix_lanes<1>(values[r]), mix_lanes<2>(values[r]);
-      mix_values<2>(values[r]), mix_values<4>(values[r]), mix_values<8>(values[r]);
+      mix_values<1>(values[r]);
+      mix_lanes<1>(values[r]);
+      mix_lanes<2>(values[r]);
+      mix_values<2>(values[r]);
+      mix_values<4>(values[r]);
+      mix_values<8>(values[r]);
       UNROLL for (int i = 0; i < 16; i++) values[r][i] *= ROTATION_GAIN;
     }
+  }
 }
 
 // Run once, after loading. One block for each narrow tile.
@@ -24,8 +29,9 @@ KERNEL(256) choose_row_scales(const u8* matrix, float* row_scales) {
   float peaks[2] = {}, values[2][16] = {};
   for (int slice = warp_index(); slice < 2 * RECORDS; slice += 8) {
     read_slice(values, matrix, tile, slice);
-    UNROLL for (int r = 0; r < 2; r++)
+    UNROLL for (int r = 0; r < 2; r++) {
       UNROLL for (int i = 0; i < 16; i++) peaks[r] = fmaxf(peaks[r], fabsf(values[r][i]));
+    }
   }
   UNROLL for (int r = 0; r < 2; r++) of_warp[warp_index()][row_of_pair(r)] = warp_max<4>(peaks[r]);
   __syncthreads();
@@ -77,7 +83,9 @@ KERNEL(32 * WARPS) lowbit_weights(const u8* matrix, const float* row_scales, con
       UNROLL for (int i = 0; i < 16; i++) values[r][i] *= reciprocal;
       if constexpr (GROUPED) {
         u32 four = 0;
-        UNROLL for (int group = 0; group < 4; group++) four |= u32{scale_group<4, 4>(values[r] + 4 * group)} << 8 * group;
+        UNROLL for (int group = 0; group < 4; group++) {
+          four |= u32{scale_group<4, 4>(values[r] + 4 * group)} << 8 * group;
+        }
         u8* to = group_scales + place_of_group(first_row + row_of_pair(r), 8 * record + 4 * half);
         if (lane_index() % 4 == 0) *reinterpret_cast<u32*>(to) = four;
       }

@@ -43,8 +43,9 @@ KERNEL convolve(const Convolution* a, Count first, Count end) {
       memcpy(ring + position % a->ring_size * channels, raw, sizeof window[0]);
       for (int i = 0; i < HEAD; i += LANES) {
         Floats sum = {0};
-        UNROLL for (int tap = 0; tap < TAPS; tap++)
+        UNROLL for (int tap = 0; tap < TAPS; tap++) {
           sum = multiply_add(load_floats(window[(position + 1 + tap) % TAPS] + i), load_floats(taps[tap] + i), sum);
+        }
         store_floats(out + i, silu(sum));
       }
       if (head >= 2 * key_heads) continue;
@@ -73,9 +74,11 @@ typedef struct {
 
 INLINE Floats times(const Band* band, const float* vector) {
   Floats sums[LANES] = {0};
-  for (int i = 0; i < VECTORS; i++)
-    UNROLL for (int row = 0; row < LANES; row++)
+  for (int i = 0; i < VECTORS; i++) {
+    UNROLL for (int row = 0; row < LANES; row++) {
       sums[row] = multiply_add(band->rows[row][i], load_floats(vector + i * LANES), sums[row]);
+    }
+  }
   return sum_each(sums);
 }
 
@@ -83,8 +86,9 @@ INLINE Floats times(const Band* band, const float* vector) {
 INLINE void fold(Band* to, const Band* from, const float* key, Floats deltas, float decay) {
   for (int i = 0; i < VECTORS; i++) {
     const Floats keys = load_floats(key + i * LANES);
-    UNROLL for (int row = 0; row < LANES; row++)
+    UNROLL for (int row = 0; row < LANES; row++) {
       to->rows[row][i] = multiply_add(all_floats(deltas[row]), keys, from->rows[row][i] * decay);
+    }
   }
 }
 

@@ -74,18 +74,23 @@ KERNEL(128) solve(Input input, const Span* spans, const bf16* qkv, const float* 
   float products[2][2][4][4] = {};  // [Q or K][16 rows][8 columns]
   UNROLL for (int step = 0; step < HEAD / 32; step++) {
     Packed<u32, 4> rows[2][4];
-    UNROLL for (int part = 0; part < 2; part++)
+    UNROLL for (int part = 0; part < 2; part++) {
       UNROLL for (int i = 0; i < 4; i++) {
         const bf16* row = qkv + static_cast<u64>(min(first + 8 * i + g, tokens - 1)) * CHANNELS;
         rows[part][i] = *reinterpret_cast<const Packed<u32, 4>*>(row + first_channel(part, head) + 32 * step + 8 * c);
       }
-    UNROLL for (int part = 0; part < 2; part++)
-      UNROLL for (int m = 0; m < 2; m++)
+    }
+    UNROLL for (int part = 0; part < 2; part++) {
+      UNROLL for (int m = 0; m < 2; m++) {
         UNROLL for (int k = 0; k < 4; k += 2) {
           const u32 *upper = rows[part][2 * m].items + k, *under = rows[part][2 * m + 1].items + k;
           const u32 a[4] = {upper[0], under[0], upper[1], under[1]};
-          UNROLL for (int n = 0; n < 2 * m + 2; n++) mma(products[part][m][n], a, rows[1][n].items[k], rows[1][n].items[k + 1]);
+          UNROLL for (int n = 0; n < 2 * m + 2; n++) {
+            mma(products[part][m][n], a, rows[1][n].items[k], rows[1][n].items[k + 1]);
+          }
         }
+      }
+    }
   }
   UNROLL for (int rows = 0; rows < 4; rows++) {
     const int i = 8 * rows + g;
@@ -123,13 +128,16 @@ struct Stage {
 
 // Two blocks of results, 8 columns each, as the next product's left operand.
 DEV void as_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
-  a[0] = pack_pair(left[0], left[1]), a[1] = pack_pair(left[2], left[3]);
-  a[2] = pack_pair(right[0], right[1]), a[3] = pack_pair(right[2], right[3]);
+  a[0] = pack_pair(left[0], left[1]);
+  a[1] = pack_pair(left[2], left[3]);
+  a[2] = pack_pair(right[0], right[1]);
+  a[3] = pack_pair(right[2], right[3]);
 }
 
 // sums[16 x CHUNK] += a times the transpose of the columns from 16 k on of `matrix`, leaving out rows before `first`.
 template <int PITCH>
-DEV void multiply_by_rows(float (&sums)[4][4], const u32 (&a)[4], const bf16 (&matrix)[CHUNK][PITCH], int k, int first = 0) {
+DEV void multiply_by_rows(float (&sums)[4][4], const u32 (&a)[4], const bf16 (&matrix)[CHUNK][PITCH], int k,
+                          int first = 0) {
   UNROLL for (int n = first / 16; n < CHUNK / 16; n++) {
     u32 b[4];
     load_blocks(b, &matrix[16 * n + lane_index() / 16 * 8 + lane_index() % 8][16 * k + lane_index() / 8 % 2 * 8]);
@@ -174,8 +182,9 @@ KERNEL(128) scan(const Span* spans, const bf16* qkv, const Solved* solved, float
   float s[HEAD / 8][4] = {};
   state += (static_cast<u64>(span.slot * VALUE_HEADS + head) * HEAD + my_row) * HEAD + 2 * c;
   auto each_state = [&](auto visit) {
-    UNROLL for (int n = 0; n < HEAD / 8; n++)
+    UNROLL for (int n = 0; n < HEAD / 8; n++) {
       UNROLL for (int i = 0; i < 4; i++) visit(s[n][i], state[i / 2 * 8 * HEAD + 8 * n + i % 2]);
+    }
   };
   if (span.start > 0) each_state([](float& held, float& stored) { held = stored; });
 
@@ -195,25 +204,26 @@ KERNEL(128) scan(const Span* spans, const bf16* qkv, const Solved* solved, float
     UNROLL for (int k = 0; k < CHUNK / 16; k++) {
       u32 v[4];
       load_blocks_transposed(v, &stage.values[16 * k + lane / 16 * 8 + lane % 8][16 * warp_index() + lane / 8 % 2 * 8]);
-      UNROLL for (int n = 2 * k; n < 2 * k + 2; n++)
+      UNROLL for (int n = 2 * k; n < 2 * k + 2; n++) {
         UNROLL for (int i = 0; i < 4; i++) {
           const float decay = stage.solved.from_entry[8 * n + 2 * c + i % 2];
           const u32 pair = v[n % 2 * 2 + i / 2];
           residue[n][i] = fmaf(-decay, residue[n][i], i % 2 ? second_of(pair) : first_of(pair));
           output[n][i] *= decay;
         }
+      }
       as_operand(a, residue[2 * k], residue[2 * k + 1]);
       multiply_by_rows(delta, a, stage.solved.t, k, 16 * k);
     }
 
     const float chunk_decay = stage.solved.from_entry[CHUNK - 1];
-    UNROLL for (int n = 0; n < HEAD / 8; n++)
-      UNROLL for (int i = 0; i < 4; i++) s[n][i] *= chunk_decay;
+    UNROLL for (int n = 0; n < HEAD / 8; n++) { UNROLL for (int i = 0; i < 4; i++) s[n][i] *= chunk_decay; }
     UNROLL for (int k = 0; k < CHUNK / 16; k++) {
       as_operand(a, delta[2 * k], delta[2 * k + 1]);
       multiply_by_rows(output, a, stage.solved.p, k, 16 * k);
-      UNROLL for (int n = 2 * k; n < 2 * k + 2; n++)
+      UNROLL for (int n = 2 * k; n < 2 * k + 2; n++) {
         UNROLL for (int i = 0; i < 4; i++) delta[n][i] *= stage.solved.to_exit[8 * n + 2 * c + i % 2];
+      }
       as_operand(a, delta[2 * k], delta[2 * k + 1]);
       UNROLL for (int n = 0; n < HEAD / 16; n++) {
         u32 b[4];
@@ -223,10 +233,12 @@ KERNEL(128) scan(const Span* spans, const bf16* qkv, const Solved* solved, float
       }
     }
 
-    UNROLL for (int n = 0; n < 4; n++)
-      UNROLL for (int i = 0; i < 4; i++)
+    UNROLL for (int n = 0; n < 4; n++) {
+      UNROLL for (int i = 0; i < 4; i++) {
         if (const int token = chunk * CHUNK + 8 * n + 2 * c + i % 2; token < span.count)
           outputs[(static_cast<u64>(token) * VALUE_HEADS + head) * HEAD + my_row + i / 2 * 8] = output[n][i];
+      }
+    }
   }
   each_state([](float& held, float& stored) { stored = held; });
 }

@@ -28,10 +28,12 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   auto record_at = [&](int position) {
     return records + (span.slot * RECORD_RING + position % RECORD_RING) * VALUE_HEADS + head;
   };
-  auto state_of = [&](int slot, int head) { return states + static_cast<u64>(slot * VALUE_HEADS + head) * HEAD * HEAD; };
+  auto state_of = [&](int slot, int head) {
+    return states + static_cast<u64>(slot * VALUE_HEADS + head) * HEAD * HEAD;
+  };
 
-  // Everything is asked for before anything is used, so that memory is waited for once. Up to `read_input`, only earlier
-  // rounds' results are needed.
+  // Everything is asked for before anything is used, so that memory is waited for once. Up to `read_input`, only
+  // earlier rounds' results are needed.
   float weights[TAPS], window[TAPS - 1 + TILE], a, b;
   if (part < 3) load(weights, taps + channel * TAPS);
   const float my_gain = gain[element], rate = rates[head], bias = biases[head];
@@ -39,7 +41,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
     const int column = part < 3 ? channel : Z_COLUMN + head * HEAD + element;
     auto row = [&](int t) { return first_token + (WIDTH % TILE ? min(done + t, WIDTH - 1) : done + t); };
     UNROLL for (int t = 0; t < TILE; t++) window[TAPS - 1 + t] = input.at(row(t), column);
-    if (part == 3) a = input.at(row(element % TILE), A_COLUMN + head), b = input.at(row(element % TILE), B_COLUMN + head);
+    if (part == 3) {
+      a = input.at(row(element % TILE), A_COLUMN + head);
+      b = input.at(row(element % TILE), B_COLUMN + head);
+    }
   };
   if (span.count == 0) return await_previous();
   UNROLL for (int i = 0; i < TAPS - 1; i++) {
@@ -48,9 +53,11 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   }
   constexpr int RECORD_CHUNKS = sizeof(Record) / 16;
   auto fetch_pending = [&](int done) {
-    UNROLL_BY(1) for (int item = threadIdx.x; item < min(span.pending - done, PENDING_TILE) * RECORD_CHUNKS; item += THREADS) {
+    UNROLL_BY(1)
+    for (int item = threadIdx.x; item < min(span.pending - done, PENDING_TILE) * RECORD_CHUNKS; item += THREADS) {
       const Record* from = record_at(span.start - span.pending + done + item / RECORD_CHUNKS);
-      copy_async(reinterpret_cast<uint4*>(shared.pending) + item, reinterpret_cast<const uint4*>(from) + item % RECORD_CHUNKS);
+      copy_async(reinterpret_cast<uint4*>(shared.pending) + item,
+                 reinterpret_cast<const uint4*>(from) + item % RECORD_CHUNKS);
     }
     commit_copies();
   };
@@ -58,7 +65,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   float* const state = state_of(span.slot, head);
   StatePart mine = {};
   if (span.start > 0) mine.each_run([&](float (&run)[4], int at) { load(run, state + at); });
-  if (ALONE) await_previous(), read_input(0);
+  if (ALONE) {
+    await_previous();
+    read_input(0);
+  }
   await_copies<0>();
   __syncthreads();
   for (int index = 0; index < span.pending; index++) {
@@ -74,7 +84,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
   }
   if (span.pending > 0 || span.start == 0) mine.each_run([&](float (&run)[4], int at) { store(state + at, run); });
   __syncthreads();
-  if (!ALONE) await_previous(), read_input(0);
+  if (!ALONE) {
+    await_previous();
+    read_input(0);
+  }
 
   UNROLL_BY(1) for (int done = 0; done < WIDTH; done += TILE) {
     const int start = span.start + done, count = min(span.count - done, TILE);
@@ -107,7 +120,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
       store(token.parts[1] + 4 * lane, key);
       store(record->key + 4 * lane, key);
       const float key_dot_query = warp_sum(dot(key, query));
-      if (lane == 0) token.key_dot_query = key_dot_query, record->decay = token.decay;
+      if (lane == 0) {
+        token.key_dot_query = key_dot_query;
+        record->decay = token.decay;
+      }
     }
     __syncthreads();
 
@@ -123,7 +139,10 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
         output[row] = fmaf(token.key_dot_query, delta[row], token.decay * output[row]);
       }
       __syncwarp();
-      if (lane % 8 == 0) store(value, output), store(record_at(start + t)->delta + StatePart::first_row(), delta);
+      if (lane % 8 == 0) {
+        store(value, output);
+        store(record_at(start + t)->delta + StatePart::first_row(), delta);
+      }
       if (done + t + 1 < span.count) mine.update(token.parts[1], delta, token.decay);
     }
     __syncthreads();

@@ -20,8 +20,9 @@ struct StatePart {
     UNROLL for (int run = 0; run < 4; run++) {
       float k[4];
       load(k, key + column(run));
-      UNROLL for (int row = 0; row < 2; row++)
+      UNROLL for (int row = 0; row < 2; row++) {
         UNROLL for (int i = 0; i < 4; i++) values[row][run][i] = fmaf(delta[row], k[i], values[row][run][i] * decay);
+      }
     }
   }
 
@@ -31,15 +32,17 @@ struct StatePart {
     UNROLL for (int run = 0; run < 4; run++) {
       float v[4];
       load(v, vector + column(run));
-      UNROLL for (int row = 0; row < 2; row++)
+      UNROLL for (int row = 0; row < 2; row++) {
         UNROLL for (int i = 0; i < 4; i++) sums[row][run % 2] = fmaf(values[row][run][i], v[i], sums[row][run % 2]);
+      }
     }
     UNROLL for (int row = 0; row < 2; row++) out[row] = warp_sum<8>(sums[row][0] + sums[row][1]);
   }
 
   template <typename Visit>
   DEV void each_run(Visit visit) {
-    UNROLL for (int row = 0; row < 2; row++)
+    UNROLL for (int row = 0; row < 2; row++) {
       UNROLL for (int run = 0; run < 4; run++) visit(values[row][run], (first_row() + row) * HEAD + column(run));
+    }
   }
 };

@@ -50,7 +50,7 @@ KERNEL(128) store_heads(const bf16* qkv, const float* bias, const float* frequen
 }
 
 constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS;
-constexpr int KEYS = 64 / STRIPS;  // in a tile, so that its scores take 32 registers
+constexpr int KEYS = 64 / STRIPS;                               // in a tile, so that its scores take 32 registers
 constexpr int HALF_STAGE_BYTES = STAGE_KEYS / 8 * GROUP_BYTES;  // a stage is its keys, then its values
 
 // A product goes 16 elements at a time. With 72, the last step pairs zeros in the queries with whichever block follows.
@@ -69,20 +69,24 @@ DEV void multiply(float (&sums)[STRIPS][N][4], const u32 (&a)[STRIPS][STEPS][4],
     const int lane = lane_index();
     u32 blocks[4];
     if constexpr (VALUES) {
-      UNROLL for (int k = 0; k < STEPS; k += 2)
+      UNROLL for (int k = 0; k < STEPS; k += 2) {
         UNROLL for (int n = 0; n < N; n++) {
           load_blocks_transposed(blocks, b + (2 * k + lane / 8) * ALONG + n * ACROSS + lane % 8 * 16);
-          UNROLL for (int i = 0; i < 2; i++)
+          UNROLL for (int i = 0; i < 2; i++) {
             UNROLL for (int s = 0; s < STRIPS; s++) mma(sums[s][n], a[s][k + i], blocks[2 * i], blocks[2 * i + 1]);
+          }
         }
+      }
     } else {
       UNROLL for (int i = 0; i < STRIPS * N * 4; i++) sums[i / (4 * N)][i / 4 % N][i % 4] = 0.f;
-      UNROLL for (int k = 0; k < STEPS; k++)
+      UNROLL for (int k = 0; k < STEPS; k++) {
         UNROLL for (int n = 0; n < N; n += 2) {
           load_blocks(blocks, b + (n + lane / 16) * ACROSS + 2 * k * ALONG + lane % 16 * 16);
-          UNROLL for (int i = 0; i < 2; i++)
+          UNROLL for (int i = 0; i < 2; i++) {
             UNROLL for (int s = 0; s < STRIPS; s++) mma(sums[s][n + i], a[s][k], blocks[2 * i], blocks[2 * i + 1]);
+          }
         }
+      }
     }
   }
 }
@@ -106,13 +110,17 @@ struct Softmax {
       tops[s][h] = top * SCORE_SCALE;
       overflows |= tops[s][h] > base[s][h] + HEADROOM;
     });
-    if (__any_sync(ALL_LANES, overflows))
+    if (__any_sync(ALL_LANES, overflows)) {
       each_half([&](int s, int h) {
         const float raised = fmaxf(base[s][h], warp_max<4>(tops[s][h])), shrink = fast_exp2(base[s][h] - raised);
         base[s][h] = raised;
         weight[s][h] *= shrink;
-        UNROLL for (int n = 0; n < CHUNKS; n++) sums[s][n][2 * h] *= shrink, sums[s][n][2 * h + 1] *= shrink;
+        UNROLL for (int n = 0; n < CHUNKS; n++) {
+          sums[s][n][2 * h] *= shrink;
+          sums[s][n][2 * h + 1] *= shrink;
+        }
       });
+    }
     each_half([&](int s, int h) {
       UNROLL for (int n = 0; n < KEYS / 8; n++) {
         const float first = fast_exp2(fmaf(scores[s][n][2 * h], SCORE_SCALE, -base[s][h]));
@@ -125,8 +133,7 @@ struct Softmax {
 
   template <typename Visit>
   static DEV void each_half(Visit visit) {
-    UNROLL for (int s = 0; s < STRIPS; s++)
-      UNROLL for (int h = 0; h < 2; h++) visit(s, h);
+    UNROLL for (int s = 0; s < STRIPS; s++) { UNROLL for (int h = 0; h < 2; h++) visit(s, h); }
   }
 };
 
@@ -136,11 +143,14 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
                                               int start) {
   release_next();
   await_previous();
-  const int first_row = start + blockIdx.x * WARPS * WARP_ROWS, last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
+  const int first_row = start + blockIdx.x * WARPS * WARP_ROWS,
+            last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
   const int first_key = first_row / size * size, end_key = (last_row / size + 1) * size;
   const int first_common = end_key - size, end_common = first_key + size;  // keys that every row sees, if any
   auto row_of = [&](int s, int h) { return first_row + warp_index() * WARP_ROWS + 16 * s + 8 * h + lane_index() / 4; };
-  auto pairs_of = [&](int row) { return reinterpret_cast<u32*>(rows + row * HIDDEN + blockIdx.y * HEAD_DIM) + lane_index() % 4; };
+  auto pairs_of = [&](int row) {
+    return reinterpret_cast<u32*>(rows + row * HIDDEN + blockIdx.y * HEAD_DIM) + lane_index() % 4;
+  };
 
   auto fetch = [&](int key, int stage) {
     const int from = (blockIdx.y * ceil_div(patches, 8) + key / 8) * GROUP_BYTES;
@@ -160,8 +170,9 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
   Softmax softmax = {};
   Softmax::each_half([&](int s, int h) {
     softmax.base[s][h] = Softmax::NO_BASE;
-    if (row_of(s, h) <= last_row)
+    if (row_of(s, h) <= last_row) {
       UNROLL for (int n = 0; n < CHUNKS; n++) queries[s][n / 2][n % 2 * 2 + h] = pairs_of(row_of(s, h))[4 * n];
+    }
   });
 
   for (int staged = first_key / 8 * 8, stage = 0; staged < end_key; staged += STAGE_KEYS, stage ^= 1) {
@@ -173,12 +184,14 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
       const u8* tile = shared_memory() + stage * 2 * HALF_STAGE_BYTES + (key - staged) / 8 * GROUP_BYTES;
       float scores[STRIPS][KEYS / 8][4];
       multiply<false>(scores, queries, tile);
-      if (key < first_common || key + KEYS > end_common)
+      if (key < first_common || key + KEYS > end_common) {
         Softmax::each_half([&](int s, int h) {
           const int lane_key = key + lane_index() % 4 * 2 - row_of(s, h) / size * size;  // within the row's picture
-          UNROLL for (int n = 0; n < KEYS / 8; n++)  // pictures have an even size, so a pair is in or out together
+          UNROLL for (int n = 0; n < KEYS / 8; n++) {  // pictures have an even size, so a pair is in or out together
             if (static_cast<u32>(lane_key + 8 * n) >= size) scores[s][n][2 * h] = scores[s][n][2 * h + 1] = -infinity();
+          }
         });
+      }
       u32 weights[STRIPS][KEYS / 16][4];
       softmax.weigh(scores, weights);
       multiply<true>(softmax.sums, weights, tile + HALF_STAGE_BYTES);
@@ -187,8 +200,11 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
 
   Softmax::each_half([&](int s, int h) {
     const float inverse = 1.f / warp_sum<4>(softmax.weight[s][h]);
-    if (row_of(s, h) <= last_row)
-      UNROLL for (int n = 0; n < CHUNKS; n++)
-        pairs_of(row_of(s, h))[4 * n] = pack_pair(softmax.sums[s][n][2 * h] * inverse, softmax.sums[s][n][2 * h + 1] * inverse);
+    if (row_of(s, h) <= last_row) {
+      UNROLL for (int n = 0; n < CHUNKS; n++) {
+        pairs_of(row_of(s, h))[4 * n] =
+            pack_pair(softmax.sums[s][n][2 * h] * inverse, softmax.sums[s][n][2 * h + 1] * inverse);
+      }
+    }
   });
 }

@@ -11,8 +11,9 @@ KERNEL(PATCH_VALUES / 8) normalise(const u8* pixels, int frames, const float* co
   const u8* from = pixels + ((blockIdx.x * 3 + colour) * frames + frame) * PATCH_PIXELS + first % PATCH_PIXELS;
   const u64 bytes = *reinterpret_cast<const u64*>(from);
   float values[8];
-  UNROLL for (int i = 0; i < 8; i++)
+  UNROLL for (int i = 0; i < 8; i++) {
     values[i] = fmaf(static_cast<u8>(bytes >> 8 * i), colours[2 * colour], colours[2 * colour + 1]);
+  }
   store(out + blockIdx.x * PATCH_VALUES + first, values);
 }
 
@@ -39,7 +40,9 @@ KERNEL(128) place(const bf16* table, int first_patch, int height, int width, flo
     float sums[4] = {}, cell[4];
     UNROLL for (int tap = 0; tap < 4; tap++) {
       load(cell, table + (down.cells[tap / 2] * GRID_SIDE + across.cells[tap % 2]) * HIDDEN + feature);
-      UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(cell[i], down.shares[tap / 2] * across.shares[tap % 2], sums[i]);
+      UNROLL for (int i = 0; i < 4; i++) {
+        sums[i] = fmaf(cell[i], down.shares[tap / 2] * across.shares[tap % 2], sums[i]);
+      }
     }
     store(stream + blockIdx.x * HIDDEN + feature, sums);
   }
@@ -53,8 +56,10 @@ KERNEL(128) add_and_norm(float* stream, const bf16* update, const float* update_
   constexpr int PASSES = (HIDDEN + 127) / 128;
   const int row = (blockIdx.x * 4 + warp_index()) * HIDDEN;
   auto each_pass = [](auto visit) {
-    UNROLL for (int pass = 0; pass < PASSES; pass++)
-      if (const int feature = 128 * pass + 4 * lane_index(); HIDDEN % 128 == 0 || feature < HIDDEN) visit(pass, feature);
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+      if (const int feature = 128 * pass + 4 * lane_index(); HIDDEN % 128 == 0 || feature < HIDDEN)
+        visit(pass, feature);
+    }
   };
   float values[PASSES][4], sum = 0.f, squares = 0.f;
   each_pass([&](int pass, int feature) {
@@ -91,7 +96,8 @@ DEV float approximate_gelu(float x) {
 }
 
 // Adds the bias and applies the activation. A block has 32 rows of 256 columns. `out` may be `product` itself.
-KERNEL(256) finish(const bf16* product, int pitch, const float* bias, int rows, int columns, int activation, bf16* out) {
+KERNEL(256) finish(const bf16* product, int pitch, const float* bias, int rows, int columns, int activation,
+                   bf16* out) {
   release_next();
   await_previous();
   constexpr int ROWS = 4;  // of a warp, whose loads are all in flight together
@@ -99,8 +105,9 @@ KERNEL(256) finish(const bf16* product, int pitch, const float* bias, int rows, 
   if (column >= columns) return;
   float offsets[8], values[ROWS][8] = {};
   load(offsets, bias + column);
-  UNROLL for (int r = 0; r < ROWS; r++)
+  UNROLL for (int r = 0; r < ROWS; r++) {
     if (first_row + r < rows) load(values[r], product + (first_row + r) * pitch + column);
+  }
   auto apply = [&](auto function) {
     UNROLL for (int r = 0; r < ROWS; r++) {
       UNROLL for (int i = 0; i < 8; i++) values[r][i] = function(values[r][i] + offsets[i]);
