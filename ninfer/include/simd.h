@@ -95,15 +95,15 @@ INLINE Shorts multiply_signed_bytes(Bytes a, Bytes b) {
 INLINE Ints add_neighbours(Shorts x) { return ((Ints)((Words)x << 16) >> 16) + ((Ints)x >> 16); }
 
 INLINE Words widen_bytes(const u8* from) {
-  u8 __attribute__((vector_size(8))) narrow;
-  memcpy(&narrow, from, sizeof narrow);
-  return __builtin_convertvector(narrow, Words);
+  u8 __attribute__((vector_size(8))) packed;
+  memcpy(&packed, from, sizeof packed);
+  return __builtin_convertvector(packed, Words);
 }
 
 INLINE Words widen_shorts(const u8* from) {
-  uint16_t __attribute__((vector_size(16))) narrow;
-  memcpy(&narrow, from, sizeof narrow);
-  return __builtin_convertvector(narrow, Words);
+  uint16_t __attribute__((vector_size(16))) packed;
+  memcpy(&packed, from, sizeof packed);
+  return __builtin_convertvector(packed, Words);
 }
 
 INLINE Bytes load_two(const u8* low, const u8* high) {

@@ -86,11 +86,12 @@ INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_
     UNROLL_BY(4) for (int row = 0; row < TILE_ROWS; row++) {
       Ints exact = {0};
       UNROLL for (int first = 0; first < HALF / 4; first += SAFE_STEPS) {
-        Shorts narrow = {0};
+        Shorts short_sums = {0};
         UNROLL for (int step = first; step < first + SAFE_STEPS; step++) {
-          narrow += multiply_codes((Bytes)all_ints(four_codes(weights[row].codes, half, step)), (Bytes)x.codes[step]);
+          short_sums +=
+              multiply_codes((Bytes)all_ints(four_codes(weights[row].codes, half, step)), (Bytes)x.codes[step]);
         }
-        exact += add_neighbours(narrow);
+        exact += add_neighbours(short_sums);
       }
       const Floats scale = all_floats(((const float*)&weights[row].scales)[4 * half]);
       sums[row] = multiply_add(multiply_add(to_floats(exact), x.scales, x.corrections), scale, sums[row]);

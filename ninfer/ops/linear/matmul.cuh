@@ -108,10 +108,10 @@ struct Block {
         } else {
           constexpr int GROUP_STEPS = 4 / Format::GROUPS;
           UNROLL for (int group = 0; group < Format::GROUPS; group++) {
-            float unscaled[4] = {};
-            UNROLL for (int k = 0; k < GROUP_STEPS; k++) step(unscaled, group * GROUP_STEPS + k);
+            float group_sums[4] = {};
+            UNROLL for (int k = 0; k < GROUP_STEPS; k++) step(group_sums, group * GROUP_STEPS + k);
             UNROLL for (int i = 0; i < 4; i++) {
-              sums[m][n][i] = fmaf(unscaled[i], slice.scales[group][i / 2], sums[m][n][i]);
+              sums[m][n][i] = fmaf(group_sums[i], slice.scales[group][i / 2], sums[m][n][i]);
             }
           }
         }

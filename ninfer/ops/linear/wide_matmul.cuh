@@ -105,8 +105,8 @@ struct Block {
     return reinterpret_cast<const u32(*)[GROUP_STEPS][4]>(slice.pairs)[group];
   }
 
-  static DEV void add_scaled(float (&into)[4], const float (&unscaled)[4], const float (&scales)[2]) {
-    UNROLL for (int i = 0; i < 4; i++) into[i] = fmaf(unscaled[i], scales[i / 2], into[i]);
+  static DEV void add_scaled(float (&into)[4], const float (&group_sums)[4], const float (&scales)[2]) {
+    UNROLL for (int i = 0; i < 4; i++) into[i] = fmaf(group_sums[i], scales[i / 2], into[i]);
   }
 
   // Adds the products of slice `index` to its sums. Calls meanwhile() once, while the tensor cores work.
@@ -117,12 +117,13 @@ struct Block {
     auto& my_sums = *reinterpret_cast<float (*)[PARTS][WARP_TILES][TOKEN_GROUPS][4]>(sums[PRESCALED ? 0 : index]);
     if constexpr (SCALES_SUMS) {
       UNROLL for (int group = 0; group < GROUPS; group++) {
-        float unscaled[TOKEN_GROUPS][4];
-        warpgroup_start<false, false, Swizzled>(unscaled, steps_of(slices[0], group), x(0) + 32 * GROUP_STEPS * group);
+        float group_sums[TOKEN_GROUPS][4];
+        warpgroup_start<false, false, Swizzled>(group_sums, steps_of(slices[0], group),
+                                                x(0) + 32 * GROUP_STEPS * group);
         if (group == GROUPS - 1) meanwhile();
-        warpgroup_finish(unscaled);
+        warpgroup_finish(group_sums);
         UNROLL for (int n = 0; n < TOKEN_GROUPS; n++) {
-          add_scaled(my_sums[0][0][n], unscaled[n], slices[0].scales[group]);
+          add_scaled(my_sums[0][0][n], group_sums[n], slices[0].scales[group]);
         }
       }
     } else if constexpr (BY_WARPGROUPS) {

@@ -89,7 +89,7 @@ struct Candidates {
   }
 
   // Narrows them to the `top_k` best, or all if that is 0, and to the allowed ones that score at least `lowest`.
-  DEV void narrow(int top_k, float lowest) {
+  DEV void keep_best(int top_k, float lowest) {
     __shared__ u64 listed[LISTED];
     __shared__ int listed_count;
     floor = key_of(fmaxf(lowest, -3.4e38f), 0x7fffffff);
@@ -159,7 +159,7 @@ KERNEL(THREADS) sample(const float* scores, const Summary* summaries, const int*
   const bool sound = fabsf(top) < infinity();
   if (sound && temperature > 0.f) {
     auto scaled = [&](u64 key) { return (score_of(key) - top) / temperature; };
-    candidates.narrow(slot.top_k, top + temperature * fmaxf(-NEGLIGIBLE, logf(slot.min_p)));
+    candidates.keep_best(slot.top_k, top + temperature * fmaxf(-NEGLIGIBLE, logf(slot.min_p)));
     if (slot.top_p < 1.f) {
       auto weight = [&](u64 key) { return static_cast<u32>(fast_exp(scaled(key)) * 0x1p31f); };
       u64 mass = 0;
@@ -196,7 +196,7 @@ KERNEL(THREADS) rank(const float* scores, const Summary* summaries, const int* i
   if (threadIdx.x == 0) kept_count = 0;
   const float log_mass = logf(candidates.mass(top));
   if (wanted) {
-    candidates.narrow(wanted, -infinity());
+    candidates.keep_best(wanted, -infinity());
     candidates.each([&](u64 key) { kept[atomicAdd(&kept_count, 1)] = key; });
   }
   __syncthreads();

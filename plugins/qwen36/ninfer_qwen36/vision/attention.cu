@@ -49,8 +49,8 @@ KERNEL(128) store_heads(const bf16* qkv, const float* bias, const float* frequen
   store(values + index, value);
 }
 
-constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS;
-constexpr int KEYS = 64 / STRIPS;                               // in a tile, so that its scores take 32 registers
+constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * M_TILES;
+constexpr int KEYS = 64 / M_TILES;                              // in a tile, so that its scores take 32 registers
 constexpr int HALF_STAGE_BYTES = STAGE_KEYS / 8 * GROUP_BYTES;  // a stage is its keys, then its values
 
 // A product goes 16 elements at a time. With 72, the last step pairs zeros in the queries with whichever block follows.
@@ -58,10 +58,10 @@ constexpr int HEAD_STEPS = (CHUNKS + 1) / 2;
 
 // For each strip of a warp: sums = A times a tile of keys, or with VALUES, sums += A times a tile of values.
 template <bool VALUES, int N, int STEPS>
-DEV void multiply(float (&sums)[STRIPS][N][4], const u32 (&a)[STRIPS][STEPS][4], const u8* b) {
+DEV void multiply(float (&sums)[M_TILES][N][4], const u32 (&a)[M_TILES][STEPS][4], const u8* b) {
   constexpr int ALONG = VALUES ? GROUP_BYTES : BLOCK_BYTES, ACROSS = VALUES ? BLOCK_BYTES : GROUP_BYTES;
   if constexpr (BY_WARPGROUPS) {
-    UNROLL for (int s = 0; s < STRIPS; s++) {
+    UNROLL for (int s = 0; s < M_TILES; s++) {
       warpgroup_start<VALUES, VALUES, InBlocks<ALONG, ACROSS>>(sums[s], a[s], b);
       warpgroup_finish(sums[s]);
     }
@@ -73,17 +73,17 @@ DEV void multiply(float (&sums)[STRIPS][N][4], const u32 (&a)[STRIPS][STEPS][4],
         UNROLL for (int n = 0; n < N; n++) {
           load_blocks_transposed(blocks, b + (2 * k + lane / 8) * ALONG + n * ACROSS + lane % 8 * 16);
           UNROLL for (int i = 0; i < 2; i++) {
-            UNROLL for (int s = 0; s < STRIPS; s++) mma(sums[s][n], a[s][k + i], blocks[2 * i], blocks[2 * i + 1]);
+            UNROLL for (int s = 0; s < M_TILES; s++) mma(sums[s][n], a[s][k + i], blocks[2 * i], blocks[2 * i + 1]);
           }
         }
       }
     } else {
-      UNROLL for (int i = 0; i < STRIPS * N * 4; i++) sums[i / (4 * N)][i / 4 % N][i % 4] = 0.f;
+      UNROLL for (int i = 0; i < M_TILES * N * 4; i++) sums[i / (4 * N)][i / 4 % N][i % 4] = 0.f;
       UNROLL for (int k = 0; k < STEPS; k++) {
         UNROLL for (int n = 0; n < N; n += 2) {
           load_blocks(blocks, b + (n + lane / 16) * ACROSS + 2 * k * ALONG + lane % 16 * 16);
           UNROLL for (int i = 0; i < 2; i++) {
-            UNROLL for (int s = 0; s < STRIPS; s++) mma(sums[s][n + i], a[s][k], blocks[2 * i], blocks[2 * i + 1]);
+            UNROLL for (int s = 0; s < M_TILES; s++) mma(sums[s][n + i], a[s][k], blocks[2 * i], blocks[2 * i + 1]);
           }
         }
       }
@@ -96,13 +96,13 @@ struct Softmax {
   // Weights may grow to 2^8 before their base is raised, which spares nearly every tile the rescaling of the sums.
   static constexpr float HEADROOM = 8.f, NO_BASE = -1e30f;
 
-  float sums[STRIPS][CHUNKS][4];  // of values times weights
-  float base[STRIPS][2];          // the scaled score whose weight is 1
-  float weight[STRIPS][2];        // this lane's share of the sum of the weights
+  float sums[M_TILES][CHUNKS][4];  // of values times weights
+  float base[M_TILES][2];          // the scaled score whose weight is 1
+  float weight[M_TILES][2];        // this lane's share of the sum of the weights
 
   // Turns a tile's scores into weights, laid out as the next product takes them.
-  DEV void weigh(const float (&scores)[STRIPS][KEYS / 8][4], u32 (&weights)[STRIPS][KEYS / 16][4]) {
-    float tops[STRIPS][2];
+  DEV void weigh(const float (&scores)[M_TILES][KEYS / 8][4], u32 (&weights)[M_TILES][KEYS / 16][4]) {
+    float tops[M_TILES][2];
     bool overflows = false;
     each_half([&](int s, int h) {
       float top = fmaxf(scores[s][0][2 * h], scores[s][0][2 * h + 1]);
@@ -133,7 +133,7 @@ struct Softmax {
 
   template <typename Visit>
   static DEV void each_half(Visit visit) {
-    UNROLL for (int s = 0; s < STRIPS; s++) { UNROLL for (int h = 0; h < 2; h++) visit(s, h); }
+    UNROLL for (int s = 0; s < M_TILES; s++) { UNROLL for (int h = 0; h < 2; h++) visit(s, h); }
   }
 };
 
@@ -166,7 +166,7 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
   };
   fetch(first_key / 8 * 8, 0);
 
-  u32 queries[STRIPS][HEAD_STEPS][4] = {};
+  u32 queries[M_TILES][HEAD_STEPS][4] = {};
   Softmax softmax = {};
   Softmax::each_half([&](int s, int h) {
     softmax.base[s][h] = Softmax::NO_BASE;
@@ -182,7 +182,7 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
     if (staged + STAGE_KEYS < end_key) fetch(staged + STAGE_KEYS, stage ^ 1);
     UNROLL_BY(1) for (int key = staged; key < min(staged + STAGE_KEYS, end_key); key += KEYS) {
       const u8* tile = shared_memory() + stage * 2 * HALF_STAGE_BYTES + (key - staged) / 8 * GROUP_BYTES;
-      float scores[STRIPS][KEYS / 8][4];
+      float scores[M_TILES][KEYS / 8][4];
       multiply<false>(scores, queries, tile);
       if (key < first_common || key + KEYS > end_common) {
         Softmax::each_half([&](int s, int h) {
@@ -192,7 +192,7 @@ KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const 
           }
         });
       }
-      u32 weights[STRIPS][KEYS / 16][4];
+      u32 weights[M_TILES][KEYS / 16][4];
       softmax.weigh(scores, weights);
       multiply<true>(softmax.sums, weights, tile + HALF_STAGE_BYTES);
     }

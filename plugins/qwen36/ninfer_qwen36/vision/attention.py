@@ -24,8 +24,8 @@ class PatchAttention:
         card = weights.device.card
         by_warpgroups = bool(card and card.has_warpgroups)
         # Either way each scheduler has enough warps that some multiply while the others exponentiate.
-        self._warps, strips, stage_keys = (16, 1, 256) if by_warpgroups else (4, 2, 64)
-        self._block_rows = 16 * strips * self._warps
+        self._warps, m_tiles, stage_keys = (16, 1, 256) if by_warpgroups else (4, 2, 64)
+        self._block_rows = 16 * m_tiles * self._warps
         self._shared_bytes = 2 * 2 * stage_keys * 2 * config.head_dim  # two stages of keys and values
         self._program = program(
             Path(__file__).with_suffix(".cu"),
@@ -34,7 +34,7 @@ class PatchAttention:
             SCORE_SCALE=math.log2(math.e) / math.sqrt(config.head_dim),
             BY_WARPGROUPS=by_warpgroups,
             WARPS=self._warps,
-            STRIPS=strips,
+            M_TILES=m_tiles,
             STAGE_KEYS=stage_keys,
         )
 

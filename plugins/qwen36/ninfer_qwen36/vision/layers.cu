@@ -20,13 +20,13 @@ KERNEL(PATCH_VALUES / 8) normalise(const u8* pixels, int frames, const float* co
 // The two cells of the table around a place, along one axis whose ends meet the table's.
 struct Taps {
   int cells[2];
-  float shares[2];
+  float fractions[2];
 
   DEV Taps(int place, int length) {
     cells[0] = place * (GRID_SIDE - 1) / (length - 1);
     cells[1] = min(cells[0] + 1, GRID_SIDE - 1);
-    shares[1] = static_cast<float>(place * (GRID_SIDE - 1) % (length - 1)) / (length - 1);
-    shares[0] = 1.f - shares[1];
+    fractions[1] = static_cast<float>(place * (GRID_SIDE - 1) % (length - 1)) / (length - 1);
+    fractions[0] = 1.f - fractions[1];
   }
 };
 
@@ -41,7 +41,7 @@ KERNEL(128) place(const bf16* table, int first_patch, int height, int width, flo
     UNROLL for (int tap = 0; tap < 4; tap++) {
       load(cell, table + (down.cells[tap / 2] * GRID_SIDE + across.cells[tap % 2]) * HIDDEN + feature);
       UNROLL for (int i = 0; i < 4; i++) {
-        sums[i] = fmaf(cell[i], down.shares[tap / 2] * across.shares[tap % 2], sums[i]);
+        sums[i] = fmaf(cell[i], down.fractions[tap / 2] * across.fractions[tap % 2], sums[i]);
       }
     }
     store(stream + blockIdx.x * HIDDEN + feature, sums);
