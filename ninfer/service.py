@@ -9,7 +9,8 @@ from ninfer.chat.stream import Stream
 from ninfer.engine.runtime import EngineThread
 from ninfer.errors import EngineStoppedError
 from ninfer.options import Options
-from ninfer.plan import find_card, resolve
+from ninfer.plan import find_card, launch, resolve
+from ninfer.plan.advice import require_fit
 from ninfer.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ class Service:
 
     def __init__(self, options: Options, registry: Registry) -> None:
         self.plan = resolve(options, find_card(options), registry)
-        self.plan.require_fit()
+        require_fit(self.plan)
         template = registry.templates[self.plan.architecture.name]
         media = MediaReader(self.plan.checkpoint, template, options)
         self.input_processor = InputProcessor(
@@ -31,7 +32,8 @@ class Service:
     def start(self, progress: Callable[[str, int, int], None] | None = None) -> None:
         if self.plan.card is None and self.plan.options.device is None:
             log.warning("no usable GPU was found, so the model runs on the CPU, which is much slower")
-        self._runtime = self.plan.start(self.input_processor.tokenizer, progress)
+        self._runtime = launch.start(self.plan, self.input_processor.tokenizer, progress)
+        self.plan = self.plan.as_loaded(self._runtime.loaded_model)
 
     @property
     def runtime(self) -> EngineThread:

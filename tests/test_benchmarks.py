@@ -12,7 +12,7 @@ import pytest
 from ninfer.bench import kernels, matmul_rate, session
 from ninfer.devices.card import Card
 from ninfer.engine.runner import ModelRunner
-from ninfer.plan import ResidencyPlan
+from ninfer.plan import launch
 from ninfer.plan.footprint import dry_run
 from ninfer.testing.devices import card_of, open_test_device, require
 
@@ -61,7 +61,7 @@ def test_rows_on_a_card_have_floors_and_kernels_and_make_a_chart(kind, scripts, 
     targets, chart = scripts("targets"), scripts("chart")
     if require(kind) == "emulator":
         monkeypatch.setattr(session, "find_card", lambda options: attrs.evolve(card_of(kind), memory_bytes=1 << 30))
-        monkeypatch.setattr(ResidencyPlan, "open_device", lambda plan: open_test_device(kind))
+        monkeypatch.setattr(launch, "open_device", lambda plan: open_test_device(kind))
         monkeypatch.setattr(session, "read_bandwidth", lambda device, nbytes: 1e12)
         monkeypatch.setattr(matmul_rate, "SIZE", 32)
         monkeypatch.setattr(kernels, "_STALL_STEPS", 100)
@@ -81,7 +81,7 @@ def test_the_floors_of_a_real_model_match_a_count_by_hand(scripts, monkeypatch):
     monkeypatch.setattr(session, "find_card", lambda options: Card.nominal(80 << 30))
     settings = targets.parse([])
     plan = targets.plan_engine(settings, "dense", ["decode"])
-    loaded_model = dry_run(plan._model_spec, plan.card).loaded_model
+    loaded_model = dry_run(plan.model_spec, plan.card).loaded_model
     rates = {"read_bytes_per_second": 1e12, "matmul_flops_per_second": 1e15}
 
     mlp, delta_net, attention = 3 * 17408, 16384 + 96 + 6144, 14336 + 6144

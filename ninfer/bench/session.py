@@ -19,7 +19,8 @@ from ninfer.messages import Failed, Finished, Job, Statistics, Tokens
 from ninfer.modeling.preset import Preset
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
-from ninfer.plan import ResidencyPlan, find_card, resolve
+from ninfer.plan import ResidencyPlan, find_card, launch, resolve
+from ninfer.plan.advice import require_fit
 from ninfer.plan.residency import Progress
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
@@ -65,7 +66,7 @@ def plan_for(options: Options, workloads: Sequence[Workload], registry: Registry
     plan = resolve(options, find_card(options), registry)
     if isinstance(plan.checkpoint, Preset) and not options.random_weights:
         raise plan.checkpoint.has_no_weights()
-    plan.require_fit()
+    require_fit(plan)
     return plan
 
 
@@ -74,13 +75,13 @@ def ceilings(plan: ResidencyPlan) -> Json:
     bandwidth = rate = lowbit_rate = None
     if plan.card or plan.c_compiler:
         beyond_caches = 4 << 30 if plan.card else min(max(plan.weights_bytes, 256 << 20), 1 << 30)
-        with contextlib.closing(plan.open_device()) as device:
+        with contextlib.closing(launch.open_device(plan)) as device:
             bandwidth = read_bandwidth(device, min(beyond_caches, plan.memory_bytes // 2))
     if plan.card:
-        with contextlib.closing(plan.open_device()) as device:
+        with contextlib.closing(launch.open_device(plan)) as device:
             rate = matmul_rate(device)
     if plan.card and (narrow := LOWBIT_FORMATS.get(plan.options.prefill_activations or "")) and not narrow.grouped:
-        with contextlib.closing(plan.open_device()) as device:
+        with contextlib.closing(launch.open_device(plan)) as device:
             lowbit_rate = matmul_rate(device, narrow.codes)
     return {"read_bytes_per_second": bandwidth, "matmul_flops_per_second": rate, "narrow_flops_per_second": lowbit_rate}
 
@@ -90,10 +91,10 @@ class Session:
 
     def __init__(self, plan: ResidencyPlan, progress: Progress | None = None) -> None:
         started = time.perf_counter()
-        self.plan = plan
-        self.runner = SkippingRunner(plan.load(plan.open_device(), None, progress))
-        self.runtime = plan.run(cast(ModelRunner, self.runner))
+        self.runner = SkippingRunner(launch.load(plan, launch.open_device(plan), None, progress))
+        self.runtime = launch.run(plan, cast(ModelRunner, self.runner))
         self.loaded_model = self.runtime.loaded_model
+        self.plan = plan.as_loaded(self.loaded_model)
         self.load_seconds = time.perf_counter() - started
         self._random = np.random.default_rng(0)
 

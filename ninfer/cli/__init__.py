@@ -59,7 +59,7 @@ def _run(words: list[str]) -> int:
         return 0
 
     from ninfer.cli.plan import describe
-    from ninfer.plan import DoesNotFitError
+    from ninfer.plan.advice import DoesNotFitError
 
     try:
         return importlib.import_module(f"ninfer.cli.{command}").main(words)

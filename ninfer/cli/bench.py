@@ -19,7 +19,8 @@ from ninfer.cli.terminal import Progress, log
 from ninfer.errors import OptionError
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Option
-from ninfer.plan import ResidencyPlan, gpu_index
+from ninfer.plan import ResidencyPlan
+from ninfer.plan.launch import gpu_index
 from ninfer.registry import Registry
 
 _SHORT_PROMPT = 64
@@ -145,6 +146,7 @@ def _measure(plans: list[ResidencyPlan], arguments: Arguments) -> Json:
                 if each is plan:
                     figures |= {key: work and work.run(session, repeats) for key, work in _prompts(arguments).items()}
             if each is plan:
+                figures["plan"] = session.plan.as_json()  # loading may have changed the prefill format
                 figures["sensors"] = sensors and sensors.as_json()
                 figures["load_seconds"] = session.load_seconds
                 figures["memory_in_use_bytes"] = session.runtime.memory_in_use()

@@ -19,7 +19,8 @@ from ninfer.cli.terminal import Progress
 from ninfer.devices.discovery import find_c_compiler, open_device
 from ninfer.errors import DeviceError, OptionError
 from ninfer.options import Option, Options, declared_options
-from ninfer.plan import find_card, gpu_index
+from ninfer.plan import find_card
+from ninfer.plan.launch import gpu_index
 from ninfer.registry import Registry
 from ninfer.weights.activation_formats import LOWBIT_FORMATS
 

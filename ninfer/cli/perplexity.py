@@ -18,7 +18,8 @@ from ninfer.errors import NinferError, OptionError
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.perplexity.corpus import Corpus, Stream
 from ninfer.perplexity.scoring import score_streams
-from ninfer.plan import ResidencyPlan, find_card, resolve
+from ninfer.plan import ResidencyPlan, find_card, launch, resolve
+from ninfer.plan.advice import require_fit
 from ninfer.registry import Registry
 
 _REPORTS = Path("profiles/perplexity")
@@ -75,8 +76,8 @@ def main(argv: list[str]) -> int:
     folder = _report_folder(arguments["output"])
 
     with Progress() as progress:
-        device = plan.open_device()
-        runner, started = plan.load(device, None, progress), time.perf_counter()
+        device = launch.open_device(plan)
+        runner, started = launch.load(plan, device, None, progress), time.perf_counter()
         with contextlib.closing(device):
             figures = score_streams(runner, streams, context, stride, functools.partial(progress, "scoring"))
             seconds = time.perf_counter() - started
@@ -112,7 +113,7 @@ def _plan(options: Options, registry: Registry) -> ResidencyPlan:
     """The engine's --max-context goes by another name here, so its refusals are reworded."""
     try:
         plan = resolve(options, find_card(options), registry, scoring=True)
-        plan.require_fit()
+        require_fit(plan)
     except NinferError as error:
         error.args = (str(error).replace("--max-context", "--context"),)
         raise

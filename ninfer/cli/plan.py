@@ -3,8 +3,6 @@
 import json
 import re
 
-import attrs
-
 from ninfer.cli.flags import JSON, Command, engine_flags, engine_options
 from ninfer.cli.installed import installed_plugins
 from ninfer.cli.terminal import format_bytes, format_table
@@ -13,6 +11,7 @@ from ninfer.devices.device import ON_HOST
 from ninfer.errors import OptionError
 from ninfer.options import Option
 from ninfer.plan import ResidencyPlan, find_card, resolve
+from ninfer.plan.advice import require_fit
 from ninfer.registry import Registry
 
 _GPU_MEMORY = Option("gpu_memory", str, None, "plan for a card with this much free, such as 24GiB", metavar="SIZE")
@@ -39,7 +38,7 @@ def main(argv: list[str]) -> int:
         card = Card.nominal(parse_size(size))
     plan = resolve(options, card, registry)
     print(_as_json(plan) if arguments[JSON.name] else describe(plan), flush=True)
-    plan.require_fit()
+    require_fit(plan)
     return 0
 
 
@@ -53,7 +52,7 @@ def parse_size(text: str) -> int:
 
 def describe(plan: ResidencyPlan) -> str:
     """The choices, where the memory goes, and what else would fit."""
-    largest = plan.survey.largest_context
+    largest = plan.fit_report.largest_context
     choices = [
         ("model", plan.model_name),
         ("device", f"{plan.card.name}, {format_bytes(plan.card.memory_bytes)} free" if plan.card else "CPU"),
@@ -67,13 +66,13 @@ def describe(plan: ResidencyPlan) -> str:
     sizes += [(ON_HOST, plan.host_bytes)] if plan.host_bytes else []
     sizes += [("context cache in RAM", plan.host_context_bytes)] if plan.host_context_bytes else []
     rows = [*choices, (), *((purpose, f"{format_bytes(size):>11}") for purpose, size in sizes)]
-    if plan.survey.levers:
+    if plan.fit_report.savings:
         rows += [(), ("with one more flag", f"{'saves':>11}  {'largest context':>15}  {'gain':>9}")]
-    for lever in plan.survey.levers:
-        context, gain = lever.largest_context, lever.largest_context - largest
-        rows.append((lever.flags, f"{format_bytes(lever.saved_bytes):>11}  {context:>15,}  {gain:>+9,}"))
+    for saving in plan.fit_report.savings:
+        context, gain = saving.largest_context, saving.largest_context - largest
+        rows.append((saving.flags, f"{format_bytes(saving.saved_bytes):>11}  {context:>15,}  {gain:>+9,}"))
     return format_table(rows)
 
 
 def _as_json(plan: ResidencyPlan) -> str:
-    return json.dumps(plan.as_json() | attrs.asdict(plan.survey), indent=2)
+    return json.dumps(plan.as_json() | plan.fit_report.as_json(), indent=2)

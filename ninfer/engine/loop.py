@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
+from ninfer.engine.cache.context import ContextCache
 from ninfer.engine.cache.opening import CacheSetup
 from ninfer.engine.passes import Round
+from ninfer.engine.pool import Pool
 from ninfer.engine.request import Request, Resume
 from ninfer.engine.runner import ModelRunner, RoundResult
 from ninfer.engine.scheduler import Scheduler
@@ -25,9 +27,11 @@ class EngineCore:
 
     def __init__(self, runner: ModelRunner, options: Options, cache: CacheSetup) -> None:
         memory = runner.loaded_model.memory
-        self.scheduler = Scheduler[Request](memory.slots, memory.pages, memory.max_width, options.chunk_tokens)
-        self.cache = cache.open(runner.loaded_model, self.scheduler)
-        self.pauses = 0
+        pool = Pool(memory.pages)
+        tiers, disk_tier = cache.open_tiers(runner.loaded_model, pool)
+        self.scheduler = Scheduler[Request](memory.slots, pool, tiers.make_room, memory.max_width, options.chunk_tokens)
+        self.cache = ContextCache(self.scheduler, tiers, disk_tier, options.max_spare_checkpoints)
+        self.preemptions = 0
         self.rounds = 0  # that gave some request a token
         self._found_no_room: Request | None = None  # and need not try again until some request stops running
         self._all_held_up = False  # the last step found only requests that wait for the disk
@@ -62,7 +66,7 @@ class EngineCore:
         self._make_room()
         self._admit()
         self._expire()
-        nothing_else_runs = all(request.is_arriving for request in self.scheduler.running)
+        nothing_else_runs = all(request.sequence.is_loading for request in self.scheduler.running)
         for request in self.scheduler.running:
             self.cache.finish_load(request, at_once=nothing_else_runs)
         self._queue_round()
@@ -94,7 +98,7 @@ class EngineCore:
 
     def _make_room(self) -> None:
         if not self.scheduler.can_grow():
-            self._read_round()  # it may end a request, and a paused one must have nothing in flight
+            self._read_round()  # it may end a request, and a preempted one must have nothing in flight
         while not self.scheduler.can_grow():
             self._guarded(self.scheduler.running[-1], self._preempt)
         self._grow()
@@ -102,27 +106,29 @@ class EngineCore:
     def _grow(self) -> None:
         for request in self.scheduler.running:
             if added := self.scheduler.grow(request):
-                self._runner.map_pages(request.slot, request.pages, len(request.pages) - added)
+                sequence = request.sequence
+                self._runner.map_pages(sequence.slot, sequence.pages, len(sequence.pages) - added)
 
     def _preempt(self, youngest: Request) -> None:
         log.debug("KV pages ran out; pausing a request of %d tokens", youngest.length)
         self.cache.finish_load(youngest, at_once=True)
-        youngest.saved = self._runner.save(youngest.slot, youngest.pages)
+        youngest.saved = self._runner.save(youngest.sequence.slot, youngest.sequence.pages)
         self._stop_encoding(youngest)
         self.scheduler.preempt_youngest()
         self.cache.release(youngest)
         self._found_no_room = None
-        self.pauses += 1
+        self.preemptions += 1
 
     def _install(self, request: Request) -> None:
-        self._runner.map_pages(request.slot, request.pages, 0)
+        slot, pages = request.sequence.slot, request.sequence.pages
+        self._runner.map_pages(slot, pages, 0)
         if request.saved:
-            self._runner.restore(request.slot, request.pages, request.saved)
-            self._runner.set_positions(request.slot, request.job)
+            self._runner.restore(slot, pages, request.saved)
+            self._runner.set_positions(slot, request.job)
             request.saved = None
         else:
             request.start()
-            self._runner.admit(request.slot, request.job, request.next_freeze, request.prepared)
+            self._runner.admit(slot, request.job, request.next_freeze, request.prepared)
             for other in self.scheduler.waiting:
                 if not other.saved:
                     self.cache.share_prefill(other, [request])
@@ -134,7 +140,7 @@ class EngineCore:
             return
         choice = self._policy.choose(requests)
         shape = self._runner.round_of(len(requests), choice.width)
-        started = self._runner.start_round(shape, [request.slot for request in requests])
+        started = self._runner.start_round(shape, [request.sequence.slot for request in requests])
         self._read_round()  # which tells the drafts that this round is verifying
         for index, request in enumerate(requests):
             if not request.ended and request.job.constraint:
@@ -170,14 +176,14 @@ class EngineCore:
             return
         if not isinstance(outcome := request.after_freeze(), Resume):
             if self.cache.wants_end_of(request):
-                self._runner.fold(request.slot, request.length - 1, int(report["emitted"]))
+                self._runner.fold(request.sequence.slot, request.length - 1, int(report["emitted"]))
                 self.cache.take(request, request.keys_with_output)
             self._end(request, request.finished(outcome))
             return
         if outcome.anchor is not None:
             stop_token = int(report["tokens"][report["emitted"] - 1])
-            self._runner.replace_stop(request.slot, request.length - 1, outcome.anchor, stop_token)
-        self._runner.resume(request.slot, request.length, outcome.forced, request.next_freeze)
+            self._runner.replace_stop(request.sequence.slot, request.length - 1, outcome.anchor, stop_token)
+        self._runner.resume(request.sequence.slot, request.length, outcome.forced, request.next_freeze)
 
     def _queue_chunk(self) -> None:
         if self._has_media_ready() and (chunk := self.scheduler.next_chunk()):
@@ -191,7 +197,7 @@ class EngineCore:
         chunk = self.scheduler.peek_chunk()
         if not self._encoding and chunk and chunk[0].job.media:
             request, start, count = chunk
-            self._encoding = request, self._runner.encode_media(request.slot, start, count, request.job.media)
+            self._encoding = request, self._runner.encode_media(request.sequence.slot, start, count, request.job.media)
         if not self._encoding:
             return True
         request, steps = self._encoding
@@ -211,20 +217,21 @@ class EngineCore:
     def _prefill(self, request: Request, start: int, count: int) -> None:
         # The last of the rounds that the chunk owes comes after it, in the next step.
         owed = self.scheduler.rounds_owed - 1 if self.scheduler.decoding(request) else 0
+        slot = request.sequence.slot
         interleaved_rounds = [functools.partial(self._queue_round_within, request)] * owed
         if request.job.prompt_logprobs is not None:
-            rankings = self._runner.prefill_and_rank(request.slot, start, count, request.job, interleaved_rounds)
+            rankings = self._runner.prefill_and_rank(slot, start, count, request.job, interleaved_rounds)
             self._read_chunk()
             request.send(PromptRanked(rankings))
             request.send(Prefilled(start + count))
             return
-        wait = self._runner.prefill(request.slot, start, count, request.job.media, interleaved_rounds)
+        wait = self._runner.prefill(slot, start, count, request.job.media, interleaved_rounds)
         self.cache.after_chunk(request)
         self._read_chunk()  # waiting for the one before keeps the queue short, so that a cancel takes effect soon
         self._chunk_in_flight = request, start + count, wait
 
     def _queue_round_within(self, prefilling: Request) -> None:
-        """Nobody can be paused in the middle of a chunk, so without pages the round waits until after it."""
+        """Nobody can be preempted in the middle of a chunk, so without pages the round waits until after it."""
         try:
             if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
                 self._read_chunk()  # its request is told of it before any token

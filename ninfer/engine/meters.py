@@ -12,7 +12,7 @@ class Occupancy:
     prefilling: int
     decoding: int
     waiting: int  # that have not started
-    paused: int
+    preempted: int
     used_pages: int  # by running requests
     cached_pages: int  # that only the context cache uses, and gives up when they are needed
     pages: int
@@ -42,7 +42,7 @@ class Totals:
     speculative_rounds: int = 0  # these three grow when a request ends
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    pauses: int = 0
+    preemptions: int = 0
 
 
 @attrs.define

@@ -9,9 +9,10 @@ import attrs
 import numpy as np
 
 from ninfer.engine.acceptance import Acceptance
-from ninfer.engine.cache.context import CachedSequence
+from ninfer.engine.cache.context import CacheState
 from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.runner import SavedSequence
+from ninfer.engine.scheduler import Sequence
 from ninfer.messages import Finished, Job, Logprob, Started, Statistics, Supervisor, Tokens, Update
 
 FinishReason = Literal["stop", "length", "context", "cancelled"]
@@ -26,12 +27,16 @@ class Resume:
 
 
 @attrs.define(eq=False, kw_only=True)
-class Request(CachedSequence):
+class Request:
+    """A job in the engine. The scheduler keeps `sequence`, the prefix cache keeps `cache`, and the rest is output."""
+
     job: Job
+    sequence: Sequence
+    cache: CacheState
     prepared: list[Any]  # by each drafter
     send: Callable[[Update], None]
     ended: bool = False
-    saved: SavedSequence | None = None  # while it is paused
+    saved: SavedSequence | None = None  # while it is preempted
     drafts: list[int] = attrs.field(factory=list)  # that wait after the anchor, as of the last report
     acceptance: Acceptance = attrs.field(factory=Acceptance)
 
@@ -45,31 +50,47 @@ class Request(CachedSequence):
     started_at: float | None = None
     _first_token_at: float | None = None
 
-    def __attrs_post_init__(self) -> None:
-        if self.job.prompt_logprobs is not None:  # a cached prefix has left no hidden states to score
-            self.keys = b""
+    @classmethod
+    def of(
+        cls, job: Job, max_context: int, prepared: list[Any], send: Callable[[Update], None], use_cache: bool = True
+    ) -> "Request":
+        """Any thread may call this. It does the work that grows with the prompt, so the engine's thread need not."""
+        limit = min(max_context, len(job.prompt) + (job.max_new or max_context))
+        # Prompt log-probabilities need every hidden state, and a cached prefix has none.
+        keys = keys_of(job.prompt, job.media) if use_cache and job.prompt_logprobs is None else b""
+        return cls(
+            job=job,
+            sequence=Sequence(prompt_length=len(job.prompt), limit=limit),
+            cache=CacheState(keys=keys, boundaries=job.boundaries, turns=job.turns),
+            prepared=prepared,
+            send=send,
+        )
+
+    @property
+    def length(self) -> int:
+        return self.sequence.length
 
     @property
     def next_freeze(self) -> int:
         """The length at which the slot is to freeze. The host is a round late, so only there can it steer the text."""
         budget, supervisor, forced = self.job.thinking_budget, self._supervisor, len(self.job.forced)
-        lengths = [self.limit - self.prompt_length]
+        lengths = [self.sequence.limit - self.sequence.prompt_length]
         if budget and self._budget_is_open:
             lengths.append(max(budget.tokens, forced))
         if supervisor and supervisor.interval:
-            lengths.append((max(self.output_length, forced) // supervisor.interval + 1) * supervisor.interval)
-        return self.prompt_length + min(lengths)
+            lengths.append((max(self.sequence.output_length, forced) // supervisor.interval + 1) * supervisor.interval)
+        return self.sequence.prompt_length + min(lengths)
 
     @property
     def keys_with_output(self) -> bytes:
-        return self.keys + keys_of(self._output)
+        return self.cache.keys + keys_of(self._output)
 
     def start(self) -> None:
         self.started_at = time.perf_counter()
         self._inserted_until, self.drafts = len(self.job.forced), list(self.job.forced)
         self._supervisor = self.job.supervisor
         self._statistics = Statistics(queue_seconds=self.started_at - self.arrived_at)
-        self.send(Started(self.reuse))
+        self.send(Started(self.cache.reuse))
 
     def record(self, report: np.void, rankings: np.ndarray | None, device_seconds: float) -> None:
         """Takes in a round in which the slot was live, and passes its tokens on."""
@@ -78,13 +99,13 @@ class Request(CachedSequence):
         logprobs = list(map(Logprob.of, ranked))
         self._count_round(report, device_seconds)
         self._output += ids
-        self.output_length, self.drafts = len(self._output), report["drafts"][: report["drafted"]].tolist()
+        self.sequence.output_length, self.drafts = len(self._output), report["drafts"][: report["drafted"]].tolist()
         if not ids:
             return
         self._note_end_of_thinking(ids)
         if self._supervisor and self._has_stopped and (replacement := self._supervisor.replace_stop(self._output)):
             self._replacement, ids[-1], self._output[-1] = replacement, replacement[0], replacement[0]
-            self._inserted_until = self.output_length
+            self._inserted_until = self.sequence.output_length
             if logprobs:
                 logprobs[-1] = Logprob(dict(logprobs[-1].top).get(ids[-1], -math.inf), logprobs[-1].top)
         if self.job.constraint:
@@ -94,15 +115,15 @@ class Request(CachedSequence):
     def after_freeze(self) -> FinishReason | Resume:
         if self._has_stopped:
             return "stop"
-        if self.length >= self.limit:
-            return "length" if self.output_length == self.job.max_new else "context"
+        if self.length >= self.sequence.limit:
+            return "length" if self.sequence.output_length == self.job.max_new else "context"
         replacement, self._replacement = self._replacement, ()
         inserted = replacement[1:] if replacement else self._insertion()
         if inserted is None:
             return "length"
         self._note_end_of_thinking(replacement or inserted)
-        inserted = inserted[: self.limit - self.length]
-        self._inserted_until, self.drafts = self.output_length + len(inserted), list(inserted)
+        inserted = inserted[: self.sequence.limit - self.length]
+        self._inserted_until, self.drafts = self.sequence.output_length + len(inserted), list(inserted)
         return Resume(inserted, replacement[0] if replacement else None)
 
     def finished(self, reason: FinishReason) -> Finished:
@@ -121,7 +142,7 @@ class Request(CachedSequence):
     def _insertion(self) -> tuple[int, ...] | None:
         """At a freeze that `next_freeze` asked for. None ends the job."""
         budget = self.job.thinking_budget
-        if budget and self._budget_is_open and self.output_length >= budget.tokens:
+        if budget and self._budget_is_open and self.sequence.output_length >= budget.tokens:
             self._budget_is_open = False
             return budget.closing
         return self._supervisor.review(self._output) if self._supervisor else ()
@@ -132,7 +153,9 @@ class Request(CachedSequence):
             self._first_token_at = now
             self._statistics = attrs.evolve(so_far, prefill_seconds=now - (self.started_at or now))
             return
-        inserted = max(0, self._inserted_until - self.output_length)  # these ride along like drafts, and are none
+        inserted = max(
+            0, self._inserted_until - self.sequence.output_length
+        )  # these ride along like drafts, and are none
         self._statistics = attrs.evolve(
             so_far,
             decode_seconds=now - self._first_token_at,

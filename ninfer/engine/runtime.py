@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from ninfer.engine.cache.opening import CacheSetup
-from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import EngineCore
 from ninfer.engine.meters import JobMeter, Occupancy, Totals
 from ninfer.engine.pool import Pool
@@ -75,17 +74,8 @@ class EngineThread:
                     self._held -= 1
             updates.put(update)
 
-        max_context = self.loaded_model.table.max_context
-        request = Request(
-            prompt_length=len(job.prompt),
-            limit=min(max_context, len(job.prompt) + (job.max_new or max_context)),
-            job=job,
-            keys=keys_of(job.prompt, job.media) if self._reuses_prefixes else b"",
-            boundaries=job.boundaries,
-            turns=job.turns,
-            prepared=[drafter.prepare(job.prompt) for drafter in self.loaded_model.drafters],
-            send=send,
-        )
+        prepared = [drafter.prepare(job.prompt) for drafter in self.loaded_model.drafters]
+        request = Request.of(job, self.loaded_model.table.max_context, prepared, send, self._reuses_prefixes)
         with self._lock:
             self.require_room()
             self._held += 1
@@ -111,13 +101,13 @@ class EngineThread:
         scheduler, cache, page_bytes = self._loop.scheduler, self._loop.cache, self.loaded_model.memory.page_bytes
         ram, disk = cache.tiers.ram.pool, cache.disk_tier.disk.pool if cache.disk_tier else Pool(0)
         running, waiting = scheduler.running.copy(), scheduler.waiting.copy()
-        prefilling = sum(bool(request.unprefilled) for request in running)
-        paused = sum(request.started_at is not None for request in waiting)
+        prefilling = sum(bool(request.sequence.unprefilled) for request in running)
+        preempted = sum(request.started_at is not None for request in waiting)
         return Occupancy(
             prefilling=prefilling,
             decoding=len(running) - prefilling,
-            waiting=len(waiting) - paused,
-            paused=paused,
+            waiting=len(waiting) - preempted,
+            preempted=preempted,
             used_pages=scheduler.pool.used - cache.tiers.gpu.evictable,
             cached_pages=cache.tiers.gpu.evictable,
             pages=scheduler.pool.size,
@@ -129,7 +119,7 @@ class EngineThread:
 
     def totals(self) -> Totals:
         """A copy."""
-        return attrs.evolve(self._totals, rounds=self._loop.rounds, pauses=self._loop.pauses)
+        return attrs.evolve(self._totals, rounds=self._loop.rounds, preemptions=self._loop.preemptions)
 
     def wait_until_idle(self) -> None:
         """For measurements: a round is still in flight when the last request's end is told."""

@@ -14,7 +14,7 @@ from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 from ninfer.plan.choice import choose
 from ninfer.plan.footprint import DRIVER, dry_run
-from ninfer.plan.residency import UNUSED_DRAFTER, DoesNotFitError, ResidencyPlan, gpu_index
+from ninfer.plan.residency import PREFILL_ACTIVATIONS, UNUSED_DRAFTER, ResidencyPlan
 from ninfer.plan.savings import FitReport, MemorySaving, alternatives
 from ninfer.plan.sizing import fit_memory, grown_width
 from ninfer.registry import Registry
@@ -22,12 +22,10 @@ from ninfer.system import free_host_bytes, physical_cores
 
 __all__ = [
     "DRIVER",
-    "DoesNotFitError",
     "FitReport",
     "MemorySaving",
     "ResidencyPlan",
     "find_card",
-    "gpu_index",
     "resolve",
 ]
 
@@ -79,7 +77,7 @@ def resolve(options: Options, card: Card | None, registry: Registry, *, scoring:
         "KV codec": options.kv_dtype,
     }
     if weights.prefill_activations:
-        plugins["prefill activations"] = weights.prefill_activations
+        plugins[PREFILL_ACTIVATIONS] = weights.prefill_activations
     if not card:
         plugins["kernels"] = f"{compiler.target}, --threads {options.threads}" if compiler else "NumPy"
     if model_spec.proposers:

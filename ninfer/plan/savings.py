@@ -15,7 +15,7 @@ from ninfer.plan.footprint import Footprint, dry_run, estimate
 from ninfer.registry import Registry
 
 _SMALL_CHUNK = 512
-_LEAST_SAVING = 0.001  # of the total, for a lever to be worth naming
+_LEAST_SAVING = 0.001  # of the total, for a flag to be worth naming
 
 
 @attrs.frozen
@@ -31,7 +31,14 @@ class FitReport:
 
     largest_context: int
     largest_kv_capacity: int  # at the plan's context
-    levers: tuple[MemorySaving, ...]  # each by itself, the largest saving first
+    savings: tuple[MemorySaving, ...]  # each by itself, the largest saving first
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "largest_context": self.largest_context,
+            "largest_kv_capacity": self.largest_kv_capacity,
+            "levers": [attrs.asdict(saving) for saving in self.savings],
+        }
 
 
 @attrs.frozen
@@ -62,10 +69,10 @@ def alternatives(model_spec: ModelSpec, registry: Registry) -> Iterator[Alternat
         yield Alternative("--max-concurrency 1", alone, False)
 
 
-def survey(model_spec: ModelSpec, others: Iterable[Alternative], card: Card | None, memory_bytes: int) -> FitReport:
+def fit_report(model_spec: ModelSpec, others: Iterable[Alternative], card: Card | None, memory_bytes: int) -> FitReport:
     base = dry_run(model_spec, card)
     base_at_length = _at_length(base)
-    levers = []
+    savings = []
     for other in others:
         try:
             footprint = estimate(other.model_spec, base) if other.same_passes else dry_run(other.model_spec, card)
@@ -75,11 +82,11 @@ def survey(model_spec: ModelSpec, others: Iterable[Alternative], card: Card | No
         except NinferError:
             continue  # this model or this card cannot take that flag
         if at_length.total_bytes <= (1 - _LEAST_SAVING) * base_at_length.total_bytes:
-            levers.append(MemorySaving(other.flags, saved, _largest_context(footprint, at_length, memory_bytes)))
+            savings.append(MemorySaving(other.flags, saved, _largest_context(footprint, at_length, memory_bytes)))
     return FitReport(
         _largest_context(base, base_at_length, memory_bytes),
         base.largest_pool(memory_bytes) * PAGE_TOKENS,
-        tuple(sorted(levers, key=lambda lever: -lever.saved_bytes)),
+        tuple(sorted(savings, key=lambda saving: -saving.saved_bytes)),
     )
 
 

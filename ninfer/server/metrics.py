@@ -58,7 +58,7 @@ class Metrics:
             ("max_context_tokens", "Prompt plus output that a request may come to", plan.max_context),
             ("requests_running", "Requests that hold a slot", now.running),
             ("requests_waiting", "Requests that have yet to start", now.waiting),
-            ("requests_paused", "Requests set aside until KV pages come free", now.paused),
+            ("requests_paused", "Requests set aside until KV pages come free", now.preempted),
             ("requests_prefilling", "Running requests that are still in their prompt", now.prefilling),
             ("requests_decode_ready", "Running requests that are past their prompt", now.decoding),
             ("device_kv_used_pages", "KV pages that running requests use", now.used_pages),
@@ -84,7 +84,7 @@ class Metrics:
             ("spec_decode_rounds", "Rounds of ended requests that had drafts", totals.speculative_rounds),
             ("spec_decode_draft_tokens", "Draft tokens that those rounds verified", totals.drafted_tokens),
             ("spec_decode_accepted_tokens", "Draft tokens that those rounds kept", totals.accepted_tokens),
-            ("preemptions", "Times a request was paused for lack of KV pages", totals.pauses),
+            ("preemptions", "Times a request was paused for lack of KV pages", totals.preemptions),
         ]
         yield from (GaugeMetricFamily(f"ninfer_{name}", about, value) for name, about, value in gauges)
         yield from (CounterMetricFamily(f"ninfer_{name}", about, value) for name, about, value in counters)

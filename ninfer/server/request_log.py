@@ -74,7 +74,7 @@ class RequestLog:
         output = (after.output_tokens - before.output_tokens) / seconds
         log.info(
             "prefill %.0f tok/s, output %.1f tok/s; %d running, %d waiting, %d paused; KV pool %.0f%% full",
-            *(prefill, output, now.running, now.waiting, now.paused, 100 * now.used_pages / now.pages),
+            *(prefill, output, now.running, now.waiting, now.preempted, 100 * now.used_pages / now.pages),
         )
         self.records.write(
             "throughput",

@@ -18,7 +18,7 @@ from ninfer.engine.runner import ModelRunner
 from ninfer.engine.runtime import EngineThread
 from ninfer.modeling.drafter import Vocabulary
 from ninfer.options import Options
-from ninfer.plan import ResidencyPlan, resolve
+from ninfer.plan import ResidencyPlan, launch, resolve
 from ninfer.registry import Registry
 from ninfer.testing.emulator import COMPILER, EMULATED_CARD, EmulatedDevice
 
@@ -76,7 +76,7 @@ def load(
     if kind == "cpu":
         options.setdefault("device", "numpy")
     plan = plan_for(card_of(kind), model, plugins, **options)
-    return plan, plan.load(plan.open_device() if kind == "native" else _open(kind), vocabulary)
+    return plan, launch.load(plan, launch.open_device(plan) if kind == "native" else _open(kind), vocabulary)
 
 
 @contextlib.contextmanager
@@ -88,7 +88,7 @@ def open_runner(*arguments: Any, **options: Any) -> Iterator[ModelRunner]:
 
 def open_runtime(*arguments: Any, **options: Any) -> contextlib.closing[EngineThread]:
     plan, runner = load(*arguments, **options)
-    return contextlib.closing(plan.run(runner))
+    return contextlib.closing(launch.run(plan, runner))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

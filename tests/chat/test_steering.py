@@ -92,7 +92,7 @@ def test_steered_requests_that_are_paused_with_drafts_waiting_come_out_the_same(
     options = {"max_context": 384, "max_concurrency": 2, "kv_capacity": 384, "spec": "replay", "draft_tokens": 7}
     with open_runtime(fast_kind, small_qwen, [replay], **options) as runtime:
         replies = [stream.reply() for stream in [bench.start(runtime, **shared, **each)[0] for each in requests]]
-        assert runtime.totals().pauses > 0
+        assert runtime.totals().preemptions > 0
     assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
 
 

@@ -73,7 +73,7 @@ def covering(programs):
 def test_every_kernel_compiles(target, choose):
     if os.environ.get("CI") != "true":
         pytest.importorskip("cupy_backends", reason="NVRTC comes with the extras cuda12 and cuda13")
-    programs = {each for model, options in STARTS for each in plan_for(target, model, **options)._programs}
+    programs = {each for model, options in STARTS for each in plan_for(target, model, **options).programs}
     programs |= {READ_ALL, STALL}
     formats = Registry().weight_formats  # those that the starts lack, in the smallest kernel that takes a fragment
     programs |= {program(REPACK, weight_format=formats[name].fragment) for name in ("nvfp4", "fp8-block", "int4-g32")}

@@ -97,7 +97,7 @@ def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, pl
     with open_runtime(fast_kind, small_qwen, kv_capacity=6 * 64, **options, **CROWD, **drafter) as runtime:
         handles = [runtime.submit(job) for job in jobs]
         assert [outcome(handle) for handle in handles] == expected
-        assert runtime._loop.pauses > 0
+        assert runtime._loop.preemptions > 0
         assert among_strangers(runtime, plain[0], 256, 90) == plain[1]
         scheduler = runtime._loop.scheduler
         assert (runtime.occupancy().used_pages, sorted(scheduler.free_slots)) == (0, list(range(8)))
@@ -131,7 +131,7 @@ def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, s
 
 def test_a_chunk_that_has_a_graph_still_lets_rounds_run(small_qwen):
     plan, calls = plan_for(Card.nominal(8 << 30), small_qwen, max_context=1088), []
-    runner = ModelRunner(plan._model_spec.build(DryDevice(plan.card), None), plan.options)
+    runner = ModelRunner(plan.model_spec.build(DryDevice(plan.card), None), plan.options)
     runner.prefill(0, 0, 512, (), [lambda: calls.append(1)] * 2)
     assert len(calls) == 2
 

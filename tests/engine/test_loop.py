@@ -30,7 +30,7 @@ def test_every_round_is_counted(loop):
 
 def test_a_fault_of_such_a_round_is_not_blamed_on_the_prompt(loop, monkeypatch):
     def start_round(*arguments):
-        if long.prefilled:
+        if long.sequence.prefilled:
             raise ValueError("a fault in shared work")
         return usual(*arguments)
 

@@ -126,7 +126,7 @@ def test_requests_that_share_slots_and_are_paused_answer_as_they_do_alone(small_
     with ninfer.Engine(small_multimodal, **options) as engine:
         streams = [engine.stream(prompt, **settings) for prompt in prompts]
         together = [outcome(stream.reply()) for stream in streams]
-        assert engine._service.runtime.totals().pauses
+        assert engine._service.runtime.totals().preemptions
     with ninfer.Engine(small_multimodal, **options) as engine:
         assert together == [outcome(engine.generate(prompt, **settings)) for prompt in prompts]
 

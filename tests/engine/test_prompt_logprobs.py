@@ -80,9 +80,9 @@ def test_they_survive_a_neighbour_s_rounds_inside_a_chunk(fast_kind, small_llama
 def test_they_need_no_workspace_or_kernel_beyond_the_plan(options):
     card = Card.nominal(24 << 30)
     plan, device = plan_for(card, "qwen3.8-27b", weights="groupwise-int", max_context=4096, **options), DryDevice(card)
-    runner = ModelRunner(plan._model_spec.build(device, None), plan.options)
+    runner = ModelRunner(plan.model_spec.build(device, None), plan.options)
     for count in (1, 2, 5, 8, 9, 17, 32, 33, 63, 64, 65, 129, plan.options.chunk_tokens):
         for start in (0, 2000):
             runner.prefill_and_rank(0, start, count, JOB, ())
-    assert set(device.programs) <= set(plan._programs)
-    assert all(nbytes <= plan._scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
+    assert set(device.programs) <= set(plan.programs)
+    assert all(nbytes <= plan.scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())

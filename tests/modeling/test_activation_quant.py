@@ -16,6 +16,7 @@ from ninfer.devices.dry import DryDevice
 from ninfer.engine.cache.identity import identify
 from ninfer.errors import DeviceError, OptionError
 from ninfer.messages import Job
+from ninfer.plan import launch
 from ninfer.sampling import Sampling
 from ninfer.testing.devices import card_of, load, open_runner, open_runtime, plan_for, relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
@@ -32,7 +33,7 @@ def card(capability):
 
 def lowbit_roles(plan):
     """The name of the format, by the role of each part that has one in any layer."""
-    weights, roles = plan._model_spec.build(DryDevice(plan.card), None).weights, {}
+    weights, roles = plan.model_spec.build(DryDevice(plan.card), None).weights, {}
     for matrix in weights.matrices:
         for role, rows in matrix.parts.items():
             if matrix.lowbit and rows.start < matrix.lowbit.count:
@@ -72,7 +73,7 @@ def test_sensitive_matrices_and_drafters_keep_16_bits():
     assert not {"gdn.a", "gdn.b"} & lowbit_roles(plan).keys()
     plain = plan_for(card(86), "qwen3.6-35b-a3b", prefill_activations="int8")
     counts = [
-        sum(bool(matrix.lowbit) for matrix in each._model_spec.build(DryDevice(card(86)), None).weights.matrices)
+        sum(bool(matrix.lowbit) for matrix in each.model_spec.build(DryDevice(card(86)), None).weights.matrices)
         for each in (plan, plain)
     ]
     assert counts == [160, 160]
@@ -144,8 +145,9 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
 
     def start(**options):
         plan = plan_for(ada, calibrated, max_context=80, **options)
-        runner = plan.load(FaultyDevice(ada), None)
-        return identify(plan._model_spec, runner.loaded_model), logits_along(runner, checkpoints.PROMPT[:70], [1])
+        runner = launch.load(plan, FaultyDevice(ada), None)
+        assert "prefill activations" not in plan.as_loaded(runner.loaded_model).as_json()["plugins"]
+        return identify(plan.model_spec, runner.loaded_model), logits_along(runner, checkpoints.PROMPT[:70], [1])
 
     with pytest.raises(DeviceError, match=r"fp8 fails its check.* from its definition.* --prefill-activations bf16"):
         start(prefill_activations="fp8")
@@ -160,7 +162,7 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
 def test_only_a_narrow_format_enters_the_identity_of_stored_contexts(small_qwen):
     def identity(name):
         plan, runner = load("cpu", small_qwen, max_context=64, prefill_activations=name)
-        return identify(plan._model_spec, runner.loaded_model)
+        return identify(plan.model_spec, runner.loaded_model)
 
     default, wide, *lowbit = map(identity, [None, "bf16", "fp8", "int8"])
     assert default == wide and len({wide, *lowbit}) == 3

@@ -6,6 +6,7 @@ import pytest
 
 from ninfer.devices.card import Card
 from ninfer.errors import DeviceError, OptionError
+from ninfer.plan.advice import require_fit
 from ninfer.testing.devices import plan_for
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -35,7 +36,7 @@ def test_auto_stays_under_the_cap_and_leaves_the_headroom(gib, cap, taken):
 
 def test_a_model_above_the_cap_is_refused_by_the_flags_name():
     with pytest.raises(DeviceError, match=r"--max-gpu-mib allows 8\.00 GiB"):
-        plan(80, max_gpu_mib=8192).require_fit()
+        require_fit(plan(80, max_gpu_mib=8192))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from ninfer.devices.dry import DryDevice
 from ninfer.engine.passes import prefill
 from ninfer.engine.runner import ModelRunner
 from ninfer.errors import CheckpointError, DeviceError, OptionError
-from ninfer.plan import DRIVER
+from ninfer.plan import DRIVER, launch
+from ninfer.plan.advice import require_fit
 from ninfer.testing.devices import plan_for
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
 
@@ -22,7 +23,7 @@ QWEN = {"model": "qwen3.8-27b", "weights": "groupwise-int"}
 
 
 def bound_names(plan):
-    return {load.name for load in plan._model_spec.build(DryDevice(plan.card), None).weights.loads} - {"a constant"}
+    return {load.name for load in plan.model_spec.build(DryDevice(plan.card), None).weights.loads} - {"a constant"}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_loading_takes_exactly_what_the_plan_names(small_qwen):
             return DryDevice(None).download(tensor)
 
     plan, device = plan_for(EMULATED_CARD, small_qwen, max_concurrency=3, spec="mtp", weights="q4"), Counting()
-    plan.load(device, None)
+    launch.load(plan, device, None)
     assert device.taken == plan.total_bytes - plan.allocations[DRIVER]
 
 
@@ -78,11 +79,11 @@ def test_loading_takes_exactly_what_the_plan_names(small_qwen):
 def test_no_prompt_length_needs_more_workspace_or_another_kernel(model, spec):
     plan = plan_for(CARD_24, model, weights="groupwise-int", spec=spec, prefill_chunk=512)
     device = DryDevice(CARD_24)
-    loaded_model = ModelRunner(plan._model_spec.build(device, None), plan.options).loaded_model
+    loaded_model = ModelRunner(plan.model_spec.build(device, None), plan.options).loaded_model
     for count in (1, 2, 9, 17, 33, 63, 65, 100, 129, 300, 511):
         prefill(loaded_model, 0, 0, count)
-    assert set(device.programs) <= set(plan._programs)
-    assert all(nbytes <= plan._scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
+    assert set(device.programs) <= set(plan.programs)
+    assert all(nbytes <= plan.scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
 
 
 @pytest.mark.parametrize(("gib", "chunk"), [(24, 2048), (80, 4096)])
@@ -95,12 +96,12 @@ def test_other_programs_on_the_card_do_not_change_the_chunk(small_qwen, gib, chu
 
 def test_a_context_that_does_not_fit_is_told_one_that_does():
     with pytest.raises(DeviceError, match=r"does not fit.*--max-context \d+ would fit") as refusal:
-        plan_for(CARD_24, **QWEN, max_context=262144).require_fit()
+        require_fit(plan_for(CARD_24, **QWEN, max_context=262144))
     advised = int(re.search(r"--max-context (\d+)", str(refusal.value))[1])
     assert plan_for(CARD_24, **QWEN, max_context=advised).fits
     assert not plan_for(CARD_24, **QWEN, max_context=advised + 1024).fits
     with pytest.raises(DeviceError, match=r"--weights .* would fit"):
-        plan_for(CARD_24, "qwen3.8-27b").require_fit()
+        require_fit(plan_for(CARD_24, "qwen3.8-27b"))
 
 
 @pytest.mark.parametrize("gib", [20, 24, 32, 80])

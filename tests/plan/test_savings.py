@@ -11,6 +11,7 @@ from support.runs import alone
 from ninfer.devices.card import Card
 from ninfer.errors import DeviceError, OptionError
 from ninfer.messages import Job
+from ninfer.plan.advice import require_fit
 from ninfer.testing.devices import open_runner, open_runtime, plan_for, relative_error
 from ninfer.testing.runs import logits_along
 
@@ -62,7 +63,7 @@ def test_a_tied_table_follows_the_head(small_llama):
     for switch in ("embedding_q4", "embedding_on_host"):
         with pytest.raises(OptionError, match="one table as embedding and output head"):
             plan_for(CARD, small_llama, **{switch: True})
-    assert not [lever for lever in plan_for(CARD, small_llama).survey.levers if "embedding" in lever.flags]
+    assert not [saving for saving in plan_for(CARD, small_llama).fit_report.savings if "embedding" in saving.flags]
 
 
 @pytest.mark.parametrize(
@@ -88,15 +89,15 @@ def test_levers_that_cannot_work(options, message):
 )
 def test_a_lever_gives_the_context_that_the_survey_promises(flags, options):
     short = plan(spec="dflash2", max_context=1000)  # shorter than the chunk and the drafter's window
-    (lever,) = (each for each in short.survey.levers if each.flags == flags)
-    assert lever.largest_context > short.survey.largest_context
-    pulled = plan(spec="dflash2", max_context=lever.largest_context, **options)
+    (saving,) = (each for each in short.fit_report.savings if each.flags == flags)
+    assert saving.largest_context > short.fit_report.largest_context
+    pulled = plan(spec="dflash2", max_context=saving.largest_context, **options)
     assert 0 <= pulled.memory_bytes - pulled.total_bytes < 4 << 20
 
 
 def test_the_largest_context_counts_what_drafters_keep_for_each_token():
     options = {"spec": "ngram", "max_concurrency": 8, "kv_dtype": "bf16"}
-    largest = plan(**options).survey.largest_context
+    largest = plan(**options).fit_report.largest_context
     assert plan(**options, max_context=largest).fits
     assert not plan(**options, max_context=largest + 128).fits
 
@@ -113,7 +114,7 @@ def test_dflash2_drafts_through_a_quantised_head(fast_kind, small_qwen, small_df
 def test_fit_context_lowers_the_context_and_says_so(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("ninfer"), "propagate", True)
     fitted = plan_for(CARD, **QWEN, max_context=262144, fit_context=100000)
-    assert fitted.max_context == fitted.kv_capacity == plan().survey.largest_context
+    assert fitted.max_context == fitted.kv_capacity == plan().fit_report.largest_context
     assert fitted.fits
     assert f"lowered to {fitted.max_context}" in caplog.text
     assert plan(max_context=5000, fit_context=100).max_context == 5000
@@ -129,5 +130,7 @@ def test_fit_context_alone_is_auto_with_a_floor():
     auto = plan(max_context="auto").max_context
     assert plan(fit_context=1000).max_context == auto
     assert plan(fit_context=auto + 6400).max_context == auto + 6400
-    with pytest.raises(DeviceError, match=rf"262000 tokens.*--fit-context {plan().survey.largest_context} would fit"):
-        plan(fit_context=262000).require_fit()
+    with pytest.raises(
+        DeviceError, match=rf"262000 tokens.*--fit-context {plan().fit_report.largest_context} would fit"
+    ):
+        require_fit(plan(fit_context=262000))

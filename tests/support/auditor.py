@@ -11,10 +11,10 @@ import numpy as np
 
 from ninfer.devices.copier import Copier, Transfer
 from ninfer.devices.numpy_device import NumpyDevice
-from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import EngineCore
 from ninfer.engine.request import Request
 from ninfer.messages import Finished, Job, Tokens
+from ninfer.plan import launch
 from ninfer.plugin import ModelInfo, hookimpl
 from ninfer.testing.devices import plan_for
 from support import checkpoints
@@ -137,7 +137,7 @@ def open_loop(model, copier=None, **options):
     plan = plan_for(None, model, [AuditorPlugin()], **{"prefill_chunk": 128, **options})
     device = NumpyDevice()
     device.copier = copier or device.copier
-    loop = EngineCore(plan.load(device, None), plan.options, plan._cache)
+    loop = EngineCore(launch.load(plan, device, None), plan.options, plan.cache)
     try:
         yield loop
     finally:
@@ -153,10 +153,7 @@ def text(length, seed):
 def submit(loop, prompt, max_new=2, **fields):
     """(request, the list that gains its updates)."""
     job, updates = Job(prompt=prompt, max_new=max_new, **fields), []
-    marks = {"keys": keys_of(prompt, job.media), "boundaries": job.boundaries, "turns": job.turns}
-    request = Request(
-        prompt_length=len(prompt), limit=len(prompt) + max_new, job=job, prepared=[], send=updates.append, **marks
-    )
+    request = Request.of(job, len(prompt) + max_new, [], updates.append)
     loop.add(request)
     return request, updates
 
@@ -173,4 +170,4 @@ def finish(loop, *submitted):
     for request, updates in submitted:
         assert isinstance(updates[-1], Finished), updates[-1]
         assert output_of(updates) == reply_to(request.job.prompt, request.job.max_new)
-    return [request.reuse for request, _ in submitted]
+    return [request.cache.reuse for request, _ in submitted]

@@ -5,7 +5,6 @@ import math
 
 import attrs
 
-from ninfer.engine.cache.context import ContextCache
 from ninfer.engine.cache.disk_tier import DiskTier, Policy
 from ninfer.engine.cache.folder import Folder, InUseError
 from ninfer.engine.cache.identity import identify
@@ -13,7 +12,7 @@ from ninfer.engine.cache.memory_tiers import MemoryTiers
 from ninfer.engine.cache.page_copier import PageCopier
 from ninfer.engine.cache.store import Store
 from ninfer.engine.cache.tree import KEY, Tree
-from ninfer.engine.scheduler import Scheduler
+from ninfer.engine.pool import Pool
 from ninfer.modeling.build import LoadedModel, ModelSpec
 from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
@@ -28,16 +27,17 @@ class CacheSetup:
     model_spec: ModelSpec
     ram_pages: int
 
-    def open(self, loaded_model: LoadedModel, scheduler: Scheduler) -> ContextCache:
+    def open_tiers(self, loaded_model: LoadedModel, gpu_pool: Pool) -> tuple[MemoryTiers, DiskTier | None]:
+        """The GPU tier shares `gpu_pool` with the running requests."""
         options, memory = self.model_spec.options, loaded_model.memory
         page_copier, ram_pages = _pin(loaded_model, self.ram_pages)
         stores = options.context_store and 0 < memory.state_pages <= ram_pages
         if options.context_store and memory.paged and not stores:
             log.warning("no checkpoint fits in RAM, so the context store is not used; raise --host-context-mib")
         identity = identify(self.model_spec, loaded_model) if stores else b""
-        tiers = MemoryTiers(Tree(identity, memory.state_pages), page_copier, scheduler.pool, ram_pages)
+        tiers = MemoryTiers(Tree(identity, memory.state_pages), page_copier, gpu_pool, ram_pages)
         disk_tier = _open_disk_tier(options, tiers, loaded_model) if stores else None
-        return ContextCache(scheduler, tiers, disk_tier, options.max_spare_checkpoints)
+        return tiers, disk_tier
 
 
 def _pin(loaded_model: LoadedModel, pages: int) -> tuple[PageCopier, int]:

@@ -72,7 +72,7 @@ def compile_for_a_gpu(programs: Iterable[Program]) -> None:
 
 def compile_own_kernels(**keywords: Any) -> None:
     """Of an engine started with these keywords, those that come from plugins."""
-    programs = plan_for(EMULATED_CARD, **keywords)._programs
+    programs = plan_for(EMULATED_CARD, **keywords).programs
     compile_for_a_gpu(each for each in programs if not each.path.is_relative_to(INCLUDE.parent))
 
 

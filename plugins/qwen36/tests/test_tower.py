@@ -110,7 +110,7 @@ def test_the_plan_holds_the_tower_only_with_the_flag():
         plan_for(card, "qwen3.8-27b", **options, **more)
         for more in ({}, {"vision": True, "max_media_tokens": 4096}, {"vision": True})
     )
-    assert not any(each.path.parent.name == "vision" for each in text._programs)
+    assert not any(each.path.parent.name == "vision" for each in text.programs)
     assert most.weights_bytes - text.weights_bytes == pytest.approx(295_711_648, rel=0.01)  # as in the published files
     added = [plan.allocations["workspace"] - text.allocations["workspace"] for plan in (fewer, most)]
     assert added[0] < 32 << 20 < added[1] < 320 << 20  # of some 900 MiB that the largest image uses

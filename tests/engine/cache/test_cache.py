@@ -12,8 +12,8 @@ import pytest
 from support import auditor
 from support.auditor import POISON, SlowCopier, finish, open_loop, output_of, reply_to, submit, text
 
+from ninfer import system
 from ninfer.engine import scheduler
-from ninfer.engine.cache import store
 from ninfer.engine.cache.snapshot_plan import place
 from ninfer.engine.cache.tree import Tree, keys_of
 from ninfer.errors import OptionError
@@ -97,7 +97,7 @@ def simulate(model, folder, seed):
                     assert POISON in request.job.prompt and "not finite" in str(updates[-1].error)
                 else:
                     assert updates[-1].reason == "cancelled" or len(output) == request.job.max_new
-                tiers.append(request.reuse.tier)
+                tiers.append(request.cache.reuse.tier)
             check_nothing_leaks(loop)
         if disk_tier := loop.cache.disk_tier:
             assert {path.stem for path in folder.glob("*/*")} == {node.name.hex() for node in disk_tier.disk.pages}
@@ -199,7 +199,7 @@ def test_a_hit_on_the_gpu_waits_for_pages_that_a_neighbour_is_fetching(model):
 def test_work_before_a_cancel_is_kept(model):
     with open_loop(model, max_context=4096) as loop:
         request, _ = submit(loop, prompt := text(3000, 1))
-        while request.prefilled < 500:
+        while request.sequence.prefilled < 500:
             loop.step()
         loop.cancel(request)
         assert ask(loop, prompt).tokens == 512
@@ -227,7 +227,7 @@ def test_a_running_request_outranks_the_cache(model):
     with open_loop(model, max_context=1024) as loop:
         ask(loop, prompt := text(700, 1))
         assert ask(loop, prompt + text(100, 2), max_new=224).tokens == 699
-        assert (loop.pauses, loop.cache.tiers.gpu.checkpoints) == (0, {})
+        assert (loop.preemptions, loop.cache.tiers.gpu.checkpoints) == (0, {})
 
 
 def test_nothing_of_a_request_with_nan_is_kept(model):
@@ -321,7 +321,7 @@ def test_damage_to_any_file_is_a_miss(stored, tmp_path, damage):
 
 
 def test_a_full_disk_loses_only_cache(stored, tmp_path, monkeypatch, caplog):
-    before, open_private, opened = files_in(tmp_path), store._open_private, []
+    before, open_private, opened = files_in(tmp_path), system.open_private, []
 
     def fill_up(path, flags):
         opened.append(descriptor := open_private(path, flags))
@@ -331,7 +331,7 @@ def test_a_full_disk_loses_only_cache(stored, tmp_path, monkeypatch, caplog):
         return descriptor
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "_open_private", fill_up)
+        patch.setattr(system, "open_private", fill_up)
         with stored() as loop:
             ask(loop, text(500, 1))
     assert os.strerror(errno.ENOSPC) in caplog.text
@@ -375,8 +375,8 @@ def test_a_full_store_comes_to_rest(model, tmp_path, monkeypatch):
 
 
 def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
-    may_write, open_private = threading.Event(), store._open_private
-    monkeypatch.setattr(store, "_open_private", lambda *arguments: may_write.wait(60) and open_private(*arguments))
+    may_write, open_private = threading.Event(), system.open_private
+    monkeypatch.setattr(system, "open_private", lambda *arguments: may_write.wait(60) and open_private(*arguments))
     with stored(context_store_idle_seconds=1e-9, host_context_mib=14 * PAGE_MIB) as loop:
         ask(loop, text(500, 1))
         loop.cache.disk_tier._next_survey = 0

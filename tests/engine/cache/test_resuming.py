@@ -14,7 +14,6 @@ from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer.check.inputs import read
 from ninfer.devices.tensor import Tensor
-from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.loop import EngineCore
 from ninfer.engine.request import Request
 from ninfer.messages import Job, Tokens
@@ -31,7 +30,7 @@ DRAFTERS = ["mtp", "dflash", "dflash2", "ngram"]
 def open_loop(kind, model, **options):
     plan, runner = load(kind, model, **options)
     with contextlib.closing(runner.loaded_model.device):
-        loop = EngineCore(runner, plan.options, plan._cache)
+        loop = EngineCore(runner, plan.options, plan.cache)
         yield loop
         if disk_tier := loop.cache.disk_tier:
             disk_tier.flush()
@@ -41,10 +40,8 @@ def open_loop(kind, model, **options):
 def begin(loop, job):
     """Up to the moment at which the request has its slot, and has computed nothing."""
     updates, prepared = [], [drafter.prepare(job.prompt) for drafter in loop._runner.loaded_model.drafters]
-    sizes = {"prompt_length": len(job.prompt), "limit": len(job.prompt) + job.max_new}
-    marks = {"keys": keys_of(job.prompt), "boundaries": job.boundaries}
-    loop.add(request := Request(**sizes, **marks, job=job, prepared=prepared, send=updates.append))
-    while loop._admit() or request.slot < 0:
+    loop.add(request := Request.of(job, len(job.prompt) + job.max_new, prepared, updates.append))
+    while loop._admit() or request.sequence.slot < 0:
         loop.cache.disk_tier.settle(time.monotonic() + 60)
     loop.cache.finish_load(request, at_once=True)
     return request, updates
@@ -59,8 +56,8 @@ def run(loop, job):
 
 def memory_of(loop, request):
     device, memory = loop._runner.loaded_model.device, loop._runner.loaded_model.memory
-    pages = request.pages[: request.prefilled // 64 + 1]
-    tensors = [state.tensor[request.slot] for state in memory.cached]
+    pages = request.sequence.pages[: request.sequence.prefilled // 64 + 1]
+    tensors = [state.tensor[request.sequence.slot] for state in memory.cached]
     tensors += [pool[page] for pool in memory.paged for page in pages]
     return [device.download(tensor).tobytes() for tensor in tensors]
 
@@ -80,7 +77,7 @@ def test_each_tier_gives_back_the_bytes_that_were_saved(fast_kind, small_qwen, s
 
     def restored(loop):
         request, _ = begin(loop, job)
-        found = request.reuse.tier, request.prefilled, memory_of(loop, request)
+        found = request.cache.reuse.tier, request.sequence.prefilled, memory_of(loop, request)
         loop.cancel(request)
         run(loop, Job(prompt=(5, 6, 7), max_new=2))  # which overwrites the slot
         return found
@@ -184,13 +181,13 @@ def test_branches_recall_their_own_passphrases(fast_kind, tiny_dense, monkeypatc
         def first_logits(job):
             """(what was cached, the target's logits for the first token, the drafter's after it)."""
             request, _ = begin(loop, job)
-            while request.unprefilled:
+            while request.sequence.unprefilled:
                 loop._queue_chunk()
             drafts.clear()
             loop._queue_round()
             logits = read(runner.loaded_model.device, runner.round_for([0]).logits, "head")[0]
             loop.cancel(request)
-            return request.reuse, logits, *drafts[:1]
+            return request.cache.reuse, logits, *drafts[:1]
 
         trunk = ["Count from 7 to 16."]
         trunk.append(answer(*trunk))

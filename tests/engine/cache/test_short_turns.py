@@ -42,7 +42,7 @@ def test_a_checkpoint_that_is_evicted_before_the_first_token_still_reaches_ram(m
         tiers, (request, updates) = loop.cache.tiers, submit(loop, text(100, 0))
         loop.step()
         assert tiers.gpu.checkpoints and not tiers.ram.checkpoints
-        assert loop.scheduler.reclaim(tiers.gpu.pool.free + 1) and not tiers.gpu.checkpoints
+        assert tiers.make_room(tiers.gpu.pool.free + 1) and not tiers.gpu.checkpoints
         finish(loop, (request, updates))
         assert finish(loop, submit(loop, text(100, 0)))[0].tier == "ram"
 

@@ -9,7 +9,6 @@ import pytest
 from support import auditor
 from support.auditor import open_loop, prefix_hashes, reply_to
 
-from ninfer.engine.cache.tree import keys_of
 from ninfer.engine.request import Request
 from ninfer.messages import Job, Media, Tokens
 
@@ -58,14 +57,11 @@ def reuse_from(model, store):
     """The model checks every byte that it is given."""
     job, updates = Job(prompt=PROMPT, media=(PICTURE,), max_new=2), []
     with open_loop(model, max_context=1024, context_store=store, host_context_mib=1) as loop:
-        sizes = {"prompt_length": len(PROMPT), "limit": len(PROMPT) + 2}
-        loop.add(
-            request := Request(**sizes, job=job, keys=keys_of(PROMPT, job.media), prepared=[], send=updates.append)
-        )
+        loop.add(request := Request.of(job, 1024, [], updates.append))
         while not request.ended:
             loop.step()
     assert [token for each in updates if isinstance(each, Tokens) for token in each.ids] == reply_to(PROMPT, 2)
-    return request.reuse.tokens, request.reuse.tier
+    return request.cache.reuse.tokens, request.cache.reuse.tier
 
 
 def test_a_version_1_store_is_read(model, tmp_path):

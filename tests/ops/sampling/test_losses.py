@@ -28,11 +28,11 @@ def test_losses_match_transformers(kind, name, request):
 def test_scoring_the_27b_stays_inside_its_plan_and_adds_little_to_it():
     card, options = Card.nominal(24 << 30), {"weights": "groupwise-int", "max_context": 4096}
     plan, device = plan_for(card, "qwen3.8-27b", scoring=True, **options), DryDevice(card)
-    runner = ModelRunner(plan._model_spec.build(device, None), plan.options)
+    runner = ModelRunner(plan.model_spec.build(device, None), plan.options)
     for count, first in ((4096, 1), (4096, 4095), (2100, 2040), (2, 1)):
         runner.losses([0] * count, first)
-    assert set(device.programs) <= set(plan._programs)
-    assert all(nbytes <= plan._scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
+    assert set(device.programs) <= set(plan.programs)
+    assert all(nbytes <= plan.scratch_bytes[name] for name, nbytes in device.scratch_bytes.items())
     assert plan.total_bytes - plan_for(card, "qwen3.8-27b", **options).total_bytes < 1 << 20
 
 
