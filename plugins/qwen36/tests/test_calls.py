@@ -259,6 +259,7 @@ SCRAPS = [
     *("<parameter=count>", "<parameter=note>\n", "</parameter>", "\n</parameter>\n", "<par", "<", "\n", "\n\n", " "),
     *("```", "`", "word", "null", "12", '"', "你好😊"),
     *("\r\n", "\r", "\n/parameter>", "<parameter>", "text>", "<text>", "</param>", "<function=ping>", "'", "[", "{"),
+    *("</text>", "\n</text>\n", "</para", "<parameter=text>\n", "<parameter=text=", "<parameter=other>\n", ">"),
     '{"name": "run", "arguments": {"count": 1}}',
 ]
 

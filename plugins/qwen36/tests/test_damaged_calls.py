@@ -4,6 +4,8 @@ import json
 import random
 import re
 
+import pytest
+
 from ninfer import Arguments, CallEnd, Text
 from ninfer.chat.from_json import read_tool
 from ninfer_qwen36.template import QwenTemplate
@@ -194,3 +196,164 @@ def test_markup_in_a_closed_code_block_is_text_and_a_call_after_it_is_a_call():
         text = f"Like this:\n{fence}{rng.choice(['', 'xml'])}\n{example}\n{fence}{rng.choice(['', chr(10) + 'See?'])}"
         calls = [some_call(rng) for _ in range(rng.randrange(2))]
         check(rng, "\n\n".join([text, *(written(*call) for call in calls)]), text, calls)
+
+
+def around(rng, key, parameter, value):
+    """Returns a call in which `parameter` is the text for `key`, among sound parameters, and its arguments."""
+    others = [each for each in rng.sample(list(TYPES), rng.randrange(3)) if each != key]
+    arguments = {each: rng.choice(VALUES[TYPES[each]]) for each in others}
+    blocks = [written("edit", {each: arguments[each]}).split("\n", 2)[2].rsplit("\n", 2)[0] for each in others]
+    blocks.insert(rng.randrange(len(blocks) + 1), parameter)
+    output = "\n".join(["<tool_call>", "<function=edit>", *blocks, "</function>", "</tool_call>"])
+    return output, arguments | {key: value}
+
+
+def check_parameter(form, strings, rounds=25):
+    """Checks a parameter that is written as `form`, with values of every type, and with what may follow its call."""
+    rng = random.Random(form)
+    for _ in range(rounds):
+        key = rng.choice(["path", "content", *TYPES])
+        value = rng.choice(strings if TYPES[key] == "string" else VALUES[TYPES[key]])
+        parameter = form.format(key=key, value=value if isinstance(value, str) else json.dumps(value))
+        output, arguments = around(rng, key, parameter, value)
+        after, text, calls = rng.choice([("", "", []), ("\nDone.", "Done.", []), (f"\n{PING}", "", [("ping", {})])])
+        check(rng, output + after, text, [("edit", arguments), *calls])
+
+
+PING = written("ping", {})
+ONE_LINE = ["notes.txt", "two words", "7", "a=b"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "<parameter={key}>\n<parameter={key}>\n{value}\n</parameter>",
+        "<parameter={key}>\n<parameter={key}>\n<parameter={key}>\n{value}\n</parameter>",
+        "<parameter={key}><parameter={key}>\n{value}\n</parameter>",
+        "<parameter={key}>\n{value}\n<parameter={key}>",
+        "<parameter={key}>>\n{value}\n</parameter>",
+        "<parameter={key}> \n{value}\n</parameter>",
+        '<parameter={key} type="string">\n{value}\n</parameter>',
+        '<parameter name="{key}" string="true">\n{value}\n</parameter>',
+        "<parameter={key}>\n{value}\n</{key}>\n</parameter>",
+        "<parameter={key}>\n{value}\n</parameter>\n</{key}>",
+        "<parameter={key}>\n{value}\n</parameter>\n</think>",
+        "<parameter={key}>\n{value}\n</parameter>\n</function>",
+        "<parameter={key}>\n{value}\n</think>",
+        "<parameter={key}>\n{value}\n</para",
+        "<parameter={key}>\n{value}\n</edit>",
+        "<parameter={key}>\n{value}\n<parameter/>",
+        "<parameter={key}>\n{value}\n<\\/parameter>",
+        "<parameter=parameter={key}>\n{value}\n</parameter>",
+        "<parameter={key}]\n{value}\n</parameter>",
+        "</parameter={key}>\n{value}\n</parameter>",
+    ],
+)
+def test_damage_around_any_value(form):
+    check_parameter(form, VALUES["string"])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "<parameter={key}>\n{value}\n</function>\n</parameter>",
+        "<parameter={key}>\n{value}\n</think>\n</parameter>",
+        "<parameter={key}>\n{value}\n</param>\n</parameter>",
+        "<parameter={key}>\n{value}\n</{key}>\n</think>\n</parameter>",
+        "<parameter={key}>\n{value}</{key}>\n</parameter>",
+        "<parameter={key}>{value}</{key}></parameter>",
+        "<parameter={key}>\n{value}\n</force>",
+        "<parameter={key}={value}\n</parameter>",
+        "<parameter={key}={value}</parameter>",
+        "<parameter={key}={value}>\n</parameter>",
+        "<parameter={key}={value}>",
+        "<parameter={key}={value}",
+        "<parameter={key}: {value}\n</parameter>",
+        "<parameter={key} {value}\n</parameter>",
+    ],
+)
+def test_damage_around_a_value_of_one_line(form):
+    check_parameter(form, ONE_LINE)
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value"),
+    [
+        ('<parameter=path="a b">', "a b"),
+        ("<parameter=path=ls > out\n</parameter>", "ls > out"),
+        ("<parameter=path=" + "a" * 400 + "\n</parameter>", "a" * 400),
+    ],
+)
+def test_a_value_inside_its_opener(parameter, value):
+    rng = random.Random(8)
+    for _ in range(10):
+        output, arguments = around(rng, "path", parameter, value)
+        check(rng, output, "", [("edit", arguments)])
+
+
+def test_an_undeclared_parameter_after_a_dropped_closer():
+    rng = random.Random(9)
+    for _ in range(60):
+        value, extra = rng.choice(ONE_LINE), rng.choice(["b", "two\nlines"])
+        parameters = f"<parameter=path>\n{value}\n<parameter=extra>\n{extra}\n</parameter>"
+        output, arguments = around(rng, "path", parameters, value)
+        check(rng, output, "", [("edit", arguments | {"extra": extra})])
+
+
+@pytest.mark.parametrize("between", ["<parameter=line>", "\n</parameter=line>"])
+def test_a_closer_and_the_next_opener_written_as_one_tag(between):
+    output = written("edit", {"path": "a.txt", "line": 1}).replace("\n</parameter>\n<parameter=line>", between)
+    check(random.Random(12), output, "", [("edit", {"path": "a.txt", "line": 1})])
+
+
+def test_a_turn_that_ends_inside_a_closer():
+    rng, closers = random.Random(10), "\n</parameter>\n</function>\n</tool_call>"
+    for value in (*VALUES["string"], -12, ["a"]):
+        key = {str: "content", int: "line", list: "tags"}[type(value)]
+        start = written("edit", {key: value}).removesuffix(closers)
+        for length in range(1, len(closers)):
+            if length < len("\n</") or not closers[:length].endswith("<"):  # after a closer, a lone "<" is prose
+                check(rng, start + closers[:length], "", [("edit", {key: value})])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "<parameter=content>\nx\n</parameter>",
+        "<parameter=content> opens it",
+        "<content>\nx\n</content>",
+        '<content type="a">x</content>',
+        "<think>\nx\n</think>",
+        "<function=f>\n</function>",
+        "End it with:\n</content>",
+        "End it with:\n</think>",
+        "Start it with:\n<parameter=extra>\nx",
+        "one\ntwo\n<parameter=extra>\nx",
+        "one\ntwo\n</function>",
+        "a\n</think>\n\nb",
+        "a\n</content>\nb",
+        "a\n</div>",
+        "a\n</path>",
+        "a\n<parameter=content>",
+        "a\n<parameter=content>\nb",
+        "a\n<parameter=path=a",
+        "grep <parameter=line>\nb",
+        "a\n</para>",
+        "<b>a</p\n>",
+        "grep </content>",
+        "</think>",
+        "</content>",
+        ">\na",
+        " \na",
+    ],
+)
+def test_a_quotation_that_resembles_damage_is_unchanged(value):
+    rng = random.Random(value)
+    for _ in range(10):
+        output, arguments = around(rng, "content", f"<parameter=content>\n{value}\n</parameter>", value)
+        check(rng, output, "", [("edit", arguments)])
+
+
+def test_a_well_formed_parameter_keeps_an_odd_key():
+    arguments = {"path=a": "b", "path name": "c"}
+    check(random.Random(11), written("edit", arguments), "", [("edit", arguments)])

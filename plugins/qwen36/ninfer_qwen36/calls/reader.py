@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from ninfer.plugin import Arguments, Call, CallEnd, CallStart, Piece, Tool
 from ninfer_qwen36.calls.arguments import JsonArguments, RawInput
 from ninfer_qwen36.calls.json_calls import TOOL_NAME, as_calls, offered_name, read_json
+from ninfer_qwen36.calls.openers import Keys, parameter_opener, value_in_opener
 from ninfer_qwen36.calls.schemas import Parameters
 from ninfer_qwen36.calls.source import Reading, Source
 from ninfer_qwen36.calls.tags import (
@@ -17,7 +18,7 @@ from ninfer_qwen36.calls.tags import (
     Kind,
     Tag,
 )
-from ninfer_qwen36.calls.values import Keys, ValueReader, parameter_opener, skip_closers
+from ninfer_qwen36.calls.values import ValueReader, skip_closers
 
 _BRACKET, _LINE_END, _QUOTE, _TAG_END = re.compile("<"), re.compile("\n"), re.compile('"'), re.compile(">")
 _ARGUMENTS = "<arguments>"  # some models put it around JSON
@@ -137,7 +138,7 @@ class CallReader:
         at, tag = yield from source.next_tag(at)
         if tag and tag.opens(Kind.FUNCTION) and tag.name == name:  # the opener is doubled
             at, tag = yield from source.next_tag(tag.end)
-        opener = yield from parameter_opener(source, at, Keys(Parameters(tool).names(), ()))
+        opener = yield from parameter_opener(source, at, Keys(name, Parameters(tool).names(), ()))
         if source.is_end(at):
             if not (wrapped and source.stopped and name in self._tools):
                 return None
@@ -153,12 +154,15 @@ class CallReader:
         return (yield from self._read_body(at))
 
     def _read_body(self, at: int) -> Reading[int]:
-        source = self._source
+        source, unclosed = self._source, None  # the key of the last value, until a closer follows it
         while True:
             before = at
             at, tag = yield from source.next_tag(at)
             if opener := (yield from parameter_opener(source, at, self._keys)):
-                self.closed = False
+                if opener.name == unclosed and (yield from source.markup_follows(opener.end)):
+                    at = opener.end  # the model repeated the opener in place of the closer
+                    continue
+                self.closed, unclosed = False, opener.name
                 if (after := (yield from self._read_value(opener))) is None:
                     return len(source.text)
                 at = after
@@ -167,10 +171,13 @@ class CallReader:
                     self._end()
                 return at
             elif tag and tag.closes:
-                self.closed, at = True, tag.end
+                self.closed, at, unclosed = True, tag.end, None
                 if tag.ends_call or tag.name == self._tool.name:
                     # A function's closer in place of a parameter's does not end the call.
                     following = (yield from source.next_tag(at))[1]
+                    while tag.kind is not Kind.CALL and following and following.closes and not following.ends_call:
+                        at = following.end
+                        following = (yield from source.next_tag(at))[1]
                     if tag.kind is Kind.CALL or not (following and following.opens(Kind.PARAMETER)):
                         self._end()
                         return (yield from skip_closers(source, at))
@@ -228,7 +235,14 @@ class CallReader:
         value = ValueReader(
             self._source, opener, self._keys, arguments.may_be_text, lambda text: self._add(arguments.write(text))
         )
-        end = yield from value.read_constrained(arguments.is_free_text) if self._constrained else value.read()
+        end: int | None
+        if self._constrained:
+            end = yield from value.read_constrained(arguments.is_free_text)
+        elif inside := (yield from value_in_opener(self._source, opener)):
+            text, end = inside
+            self._add(arguments.write(text))
+        else:
+            end = yield from value.read()
         if end is not None:
             self._add(arguments.end_value())
         return end
@@ -240,7 +254,7 @@ class CallReader:
     def _start(self, tool: Tool) -> None:
         self._tool = tool
         self._given: set[str] = set()
-        self._keys = Keys(() if tool.custom else Parameters(tool).names(), self._given)
+        self._keys = Keys(tool.name, () if tool.custom else Parameters(tool).names(), self._given)
         self._arguments = RawInput(tool) if tool.custom else JsonArguments(tool, self._constrained and tool.strict)
         self._send(CallStart(tool.name, tool.custom))
 

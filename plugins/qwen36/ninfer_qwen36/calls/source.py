@@ -7,7 +7,7 @@ import re
 from collections.abc import Generator
 from typing import TypeVar
 
-from ninfer_qwen36.calls.tags import MAX_TAG_CHARACTERS, Tag, read_tag
+from ninfer_qwen36.calls.tags import MAX_TAG_CHARACTERS, Kind, Tag, read_cut_closer, read_tag
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]  # yields when it needs more text
@@ -56,12 +56,19 @@ class Source:
         end = yield from self.find(_TAG_END, at + 1, at + MAX_TAG_CHARACTERS)
         if end == at + MAX_TAG_CHARACTERS:
             return None
+        if self.stopped and self.is_end(end) and (cut := read_cut_closer(self.text[at:], at)):
+            return cut
         return read_tag(self.text[at : end + self.text.startswith(">", end)], at)
 
     def next_tag(self, at: int) -> Reading[tuple[int, Tag | None]]:
         """Where the white space from `at` ends, and the tag there."""
         at = yield from self.skip_space(at)
         return at, (yield from self.tag(at))
+
+    def markup_follows(self, at: int) -> Reading[bool]:
+        """Whether only white space lies between `at` and a tag of a call, or the end of the turn."""
+        at, tag = yield from self.next_tag(at)
+        return tag.kind is not Kind.OTHER if tag else self.stopped and self.is_end(at)
 
     def is_end(self, at: int) -> bool:
         return self.ended and at >= len(self.text)

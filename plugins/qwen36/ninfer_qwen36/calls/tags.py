@@ -48,6 +48,11 @@ class Tag:
     def ends_call(self) -> bool:
         return self.closes and self.kind in (Kind.FUNCTION, Kind.CALL)
 
+    @property
+    def closes_markup(self) -> bool:
+        """Whether this closes a part of a call, or the reasoning, whose closer a model may repeat anywhere."""
+        return self.closes and (self.kind is not Kind.OTHER or self.name == "think")
+
 
 def read_tag(text: str, start: int) -> Tag | None:
     """The tag that all of `text` spells, whose ">" may be missing. `start` is its offset in the output."""
@@ -55,9 +60,17 @@ def read_tag(text: str, start: int) -> Tag | None:
         return None
     kind = _kind(parts[2].lower())
     if kind is Kind.OTHER and (parts[3] or not text.endswith(">")):
-        return None
+        return read_cut_closer(text, start) if len(text) >= len("</par") else None  # HTML may break a line in "</p"
     name = parts[2] if kind is Kind.OTHER else (parts[3] or "").strip(" \t\r\"'=")
     return Tag(kind, bool(parts[1]), name, bool(_EXACT.fullmatch(text)), start, start + len(text))
+
+
+def read_cut_closer(text: str, start: int) -> Tag | None:
+    """Returns the closer that `text` is the start of, such as `</para`."""
+    for kind in (Kind.PARAMETER, Kind.FUNCTION, Kind.CALL):
+        if text.startswith("</") and f"</{kind.value}".startswith(text):
+            return Tag(kind, True, "", False, start, start + len(text))
+    return None
 
 
 @functools.lru_cache(1024)

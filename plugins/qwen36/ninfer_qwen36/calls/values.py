@@ -7,10 +7,11 @@ to the first such tag, and held from there until the matter is settled.
 
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import attrs
 
+from ninfer_qwen36.calls.openers import Keys, is_slashed_opener, parameter_opener
 from ninfer_qwen36.calls.source import Reading, Source
 from ninfer_qwen36.calls.tags import (
     CALL_END,
@@ -28,42 +29,20 @@ from ninfer_qwen36.calls.tags import (
 # Prose after a call's closers may instead be the rest of a value that quotes them. It is held this long to see.
 _PROSE_CHARACTERS = 4000
 _MAX_OPEN_BLOCKS = 64  # more is a model in a loop, and the search from each of its values would take quadratic time
-_CLOSER_SCRAPS = ("\n</", "\n</>", "\n<parameter>", "\n/parameter>", "\nparameter>")
-_BARE_OPENER = re.compile(r"parameter=([\w.-]+)>")  # its "<" is missing
-_LINE_OR_TAG_END, _LINE_END = re.compile(r"[>\s]"), re.compile("\n")
+_CLOSER_SCRAPS = (
+    *("\n</", "\n</>", "\n<parameter/>", "\n<\\/parameter>", "\n/parameter>", "\nparameter>"),
+    *("\n<parameter>"[:length] for length in range(2, 13)),
+)
+_LINE_END, _NOT_PADDING = re.compile("\n"), re.compile(r"[^> \t]")
+_KEY_WORD, _WORD = re.compile(r"[\w.-]+"), re.compile(r"[\w./-]+")
 _FUNCTION_OPENER = re.compile(f"{FUNCTION_START}{KEY}>")
 _OUTSIDE_QUOTES = re.compile(r"""(?s)(?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+""")
 _PLAIN = re.compile(f"[^{NOT_PLAIN}]")
 
 
-@attrs.frozen
-class Keys:
-    declared: Collection[str]
-    given: Collection[str]  # so far in this call
-
-    def awaits(self, key: str) -> bool:
-        return key not in self.given and (key in self.declared or not self.declared)
-
-
-def parameter_opener(source: Source, at: int, keys: Keys) -> Reading[Tag | None]:
-    """The opener here in any spelling, including those that count only where a parameter is expected."""
-    if (yield from source.has(at, "parameter=")):
-        end = yield from source.find(_LINE_OR_TAG_END, at)
-        bare = _BARE_OPENER.match(source.text, at, end + 1)
-        return bare and Tag(Kind.PARAMETER, False, bare[1], False, at, bare.end())
-    tag = yield from source.tag(at)
-    if tag and tag.opens(Kind.OTHER) and tag.name in keys.declared:
-        return attrs.evolve(tag, kind=Kind.PARAMETER)
-    if tag and tag.kind is Kind.PARAMETER and not (tag.closes or tag.name):  # <parameter>KEY>
-        end = yield from source.find(_LINE_OR_TAG_END, tag.end)
-        if (key := source.text[tag.end : end]) in keys.declared:
-            return attrs.evolve(tag, name=key, end=end + source.text.startswith(">", end))
-    return tag if tag and tag.opens(Kind.PARAMETER) else None
-
-
 def skip_closers(source: Source, at: int) -> Reading[int]:
     """The end of the run of closing tags, of any kind and number, that starts here."""
-    while (tag := (yield from source.next_tag(at))[1]) and tag.closes and tag.kind is not Kind.OTHER:
+    while (tag := (yield from source.next_tag(at))[1]) and tag.closes_markup:
         at = tag.end
     return at
 
@@ -73,6 +52,9 @@ class ValueReader:
 
     def __init__(self, source: Source, opener: Tag, keys: Keys, is_text: bool, write: Callable[[str], None]) -> None:
         self._source, self._key, self._keys, self._is_text, self._write = source, opener.name, keys, is_text, write
+        self._begin(opener)
+
+    def _begin(self, opener: Tag) -> None:
         self._start = self._written = opener.end
         self._framed = False  # the value starts on a line of its own
         self._newline = "\n"
@@ -82,6 +64,11 @@ class ValueReader:
         self._closed: Tag | None = None
         self._likely: Tag | None = None
         self._possible: Tag | None = None
+        self._doubled: Tag | None = None  # a repeat of the opener, at the start of the value
+        # Runs of stray closers: each maps the position of what follows a run to the run's start. A run is dropped if
+        # the value ends there. The first map counts if the value has its own closer, and the second if it has none.
+        self._sure_strays: dict[int, int] = {}
+        self._strays: dict[int, int] = {}
 
     def read_constrained(self, is_free_text: bool) -> Reading[int | None]:
         """As `read`, for a value that the grammar framed, which must be read exactly as the grammar saw it."""
@@ -91,19 +78,20 @@ class ValueReader:
         while not source.is_end(at := (yield from self._next_bracket(at))):
             if source.text[at - 1] == "\n" and not is_free_text:
                 if (yield from source.has(at, PARAMETER_END)):
-                    return self._end(at)
+                    break
             elif source.text[at - 1] == "\n":
                 line_end = yield from source.find(_LINE_END, at, at + MAX_TAG_CHARACTERS)
                 line = source.text[at:line_end]
                 if in_function or _FUNCTION_OPENER.fullmatch(line):
                     in_function = line != FUNCTION_END
                 elif (yield from self._ends_free_text(line, line_end + 1)):
-                    return self._end(at)
+                    break
             at += 1
-        if source.stopped:
-            return self._end(at)
-        self._pass_on(at)
-        return None
+        if source.is_end(at) and not source.stopped:
+            self._pass_on(at)
+            return None
+        self._pass_on(self._before_newline(at))
+        return at
 
     def _ends_free_text(self, line: str, next_line: int) -> Reading[bool]:
         source = self._source
@@ -115,46 +103,62 @@ class ValueReader:
 
     def read(self) -> Reading[int | None]:
         """Returns where the call goes on, or None if a limit cut the value."""
-        source = self._source
-        yield from self._skip_frame()
-        at = self._start
+        while True:
+            yield from self._skip_padding()
+            yield from self._skip_frame()
+            tag = yield from self._find_end()
+            if tag is None or tag is not self._doubled:
+                break
+            self._begin(tag)
+        if tag or self._source.stopped:
+            return self._end(tag.start if tag else len(self._source.text), tag)
+        self._pass_on(len(self._source.text))
+        return None
+
+    def _find_end(self) -> Reading[Tag | None]:
+        """Returns the tag at which the value ends, or None if it runs to the end of the text."""
+        source, at = self._source, self._start
         while not source.is_end(at := (yield from self._next_bracket(at))):
             if self._closed and at >= self._closed.end + _PROSE_CHARACTERS:
                 break
             tag = yield from source.tag(at)
             if tag and (yield from self._ends_value(tag)):
-                return self._end(tag.start, tag)
+                return tag
             if self._blocks > _MAX_OPEN_BLOCKS and (first := self._likely or self._possible):
-                return self._end(first.start, first)
+                return first
+            if tag and tag.closes:
+                yield from self._note_stray(tag)
             at = tag.end if tag else at + 1
         if not (source.stopped or self._closed):
-            self._pass_on(len(source.text))
             return None
         best = self._closed or self._likely
         if best and not (best.exact and self._is_closer(best)) and self._possible:
             best = min(best, self._possible, key=lambda tag: tag.start)
-        best = best or self._possible
-        return self._end(best.start, best) if best else self._end(len(source.text))
+        return best or self._possible
 
     def _ends_value(self, tag: Tag) -> Reading[bool]:
         """Whether the tag is certain to. One that may is noted."""
         source = self._source
         on_own_line = source.starts_line(tag.start)
-        is_markup = tag.kind is not Kind.OTHER or tag.name in self._keys.declared
+        is_markup = tag.kind is not Kind.OTHER or tag.closes_markup or self._keys.names(tag)
         if on_own_line and is_markup and not (self._is_text or self._in_quotes(tag)):
             return True
+        if on_own_line and (yield from is_slashed_opener(source, tag, self._keys)):
+            tag = attrs.evolve(tag, closes=False)
         if self._is_closer(tag):
             return (yield from self._closer_ends_value(tag))
         if on_own_line and tag.opens(Kind.FUNCTION):
             yield from self._count_loose_opener(tag)
         if tag.opens(Kind.PARAMETER):
-            is_next = (on_own_line or not self._framed) and (self._keys.awaits(tag.name) or not self._is_text)
+            in_place = on_own_line or not self._framed or (yield from self._ends_first_word(tag))
+            is_next = in_place and (yield from self._may_be_next(tag))
             if is_next or (on_own_line and (yield from source.peek(tag.end)) == "\n"):
                 self._blocks += 1
             else:
                 self._inline += 1
             self._note(tag, likely=is_next and not self._in_fence(tag))
-        elif tag.ends_call:
+            return tag is self._doubled and not self._is_text
+        if tag.ends_call:
             at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
             is_last = source.is_end(at) or _opens_call(after)
             in_place = on_own_line or (tag.exact and not self._framed)
@@ -165,6 +169,50 @@ class ValueReader:
             goes_on = bool(after and (after.opens(Kind.FUNCTION) or after.opens(Kind.PARAMETER)))
             self._note(tag, likely=goes_on and self._is_one_line(tag), possible=goes_on or is_last)
         return False
+
+    def _ends_first_word(self, tag: Tag) -> Reading[bool]:
+        """Whether the value's first line is one word and then this tag, as in `a.txt<parameter=line>`."""
+        is_word = _WORD.fullmatch(self._source.text, self._start, tag.start) is not None
+        return is_word and tag.name in self._keys.declared and (yield from self._source.peek(tag.end)) == "\n"
+
+    def _may_be_next(self, tag: Tag) -> Reading[bool]:
+        """Whether this opener belongs to the call rather than to the value, should no closer pair with it."""
+        source = self._source
+        in_place = not self._framed or (yield from source.peek(tag.end)) in ("\r", "\n", "")
+        if in_place and tag.name == self._key and tag.start == self._start:
+            self._doubled = tag
+            return True
+        if not self._is_text or self._keys.awaits(tag.name):
+            return True
+        if not in_place:
+            return False
+        if tag.name == self._key and (yield from source.markup_follows(tag.end)):  # it stands in for the closer
+            after = (yield from source.next_tag(tag.end))[1]
+            return not (after and self._is_closer(after))
+        return tag.name not in self._keys.given and bool(_KEY_WORD.fullmatch(tag.name)) and self._is_plain_line(tag)
+
+    def _note_stray(self, tag: Tag) -> Reading[None]:
+        """Notes a closer that closes nothing in the value, and so is damage if the value ends right after it."""
+        source = self._source
+        is_key = tag.kind is Kind.OTHER and tag.name == self._key
+        if not (tag.closes_markup or is_key or self._keys.names(tag)):
+            return
+        start = self._strays.get(tag.start, tag.start)
+        is_attached = not source.text[tag.start - 1].isspace() and (is_key or not self._framed)
+        if start == self._start or not (source.starts_line(tag.start) or is_attached):
+            return
+        following = yield from source.skip_space(tag.end)
+        if not (source.is_end(following) or source.text[following] == "<"):
+            return
+        word = tag.name if tag.kind is Kind.OTHER else tag.kind.value
+        if source.text.find(f"<{word}", self._start, start) >= 0 or self._in_fence(tag):
+            return
+        self._strays[following] = start
+        # If the value's own closer follows, this one may end a quoted fragment, unless it is named after the key.
+        first = attrs.evolve(tag, start=self._sure_strays.get(tag.start, tag.start))
+        is_introduced = source.text[max(self._start, first.start - 16) : first.start].rstrip().endswith(":")
+        if (tag.closes_markup and self._is_plain_line(first)) or (is_key and not is_introduced):
+            self._sure_strays[following] = first.start
 
     def _closer_ends_value(self, tag: Tag) -> Reading[bool]:
         source = self._source
@@ -238,6 +286,12 @@ class ValueReader:
         self._likely = self._likely or (tag if likely else None)
         self._possible = self._possible or (tag if possible else None)
 
+    def _skip_padding(self) -> Reading[None]:
+        """Skips spaces, or a second ">", between the opener and the end of its line."""
+        end = yield from self._source.find(_NOT_PADDING, self._start, self._start + 8)
+        if (yield from self._source.peek(end)) in ("\r", "\n"):
+            self._start = end
+
     def _skip_frame(self) -> Reading[None]:
         if (yield from self._source.has(self._start, "\r\n")):
             self._newline = "\r\n"
@@ -251,7 +305,7 @@ class ValueReader:
             found = source.text.find("<", at)
             at = found if found >= 0 else len(source.text)
             if not (self._likely or self._possible):
-                self._pass_on(self._before_scrap(self._before_newline(at), str.startswith))
+                self._pass_on(self._before_scrap(self._before_newline(self._strays.get(at, at)), str.startswith))
             if found >= 0 or source.ended or (self._closed and at >= self._closed.end + _PROSE_CHARACTERS):
                 return at
             yield
@@ -275,9 +329,10 @@ class ValueReader:
             self._write(self._source.text[self._written : end])
             self._written = end
 
-    def _end(self, at: int, tag: Tag | None = None) -> int:
-        end = self._before_newline(at)
-        self._pass_on(self._before_scrap(end, operator.eq) if tag and not self._is_closer(tag) else end)
+    def _end(self, at: int, tag: Tag | None) -> int:
+        is_closed = tag is not None and self._is_closer(tag)
+        end = self._before_newline((self._sure_strays if is_closed else self._strays).get(at, at))
+        self._pass_on(self._before_scrap(end, operator.eq) if not is_closed else end)
         return tag.end if tag and tag.kind is Kind.OTHER and tag.closes else at
 
 
