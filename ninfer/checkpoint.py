@@ -20,7 +20,7 @@ class StoredTensor(Protocol):
         """The weight format that holds it as stored. Tensors of any float type say "bf16"."""
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows start..stop of the first axis, as bfloat16, float16 or float32. May be a read-only view."""
+        """Reads rows start..stop of the first axis, as bfloat16, float16 or float32. May be a read-only view."""
 
 
 class Checkpoint(Protocol):
@@ -43,10 +43,10 @@ class Checkpoint(Protocol):
 
     @property
     def tensors(self) -> Mapping[str, StoredTensor]:
-        """By Hugging Face name. Raises CheckpointError for missing or cut files. The first read may download."""
+        """The tensors by Hugging Face name. Missing or cut files raise CheckpointError. The first read may download."""
 
     def resource(self, name: str) -> bytes | None:
-        """A small file such as "tokenizer.json" or "chat_template.jinja", or None if the model has none."""
+        """Reads a small file such as "tokenizer.json" or "chat_template.jinja". Returns None if the model lacks it."""
 
 
 class WeightLoader(Protocol):
@@ -56,6 +56,6 @@ class WeightLoader(Protocol):
     def name(self) -> str: ...
 
     def claims(self, location: str) -> int:
-        """How sure the loader is that `location` is for it; 0 declines. The surest loader opens it."""
+        """Returns how sure the loader is that `location` is for it; 0 declines. The surest loader opens it."""
 
     def open(self, location: str) -> Checkpoint: ...

@@ -1,4 +1,4 @@
-"""Every hook. Each is called once, at start-up, and returns objects that have a `name` and do the work.
+"""The pluggy hooks. Each is called once, at start-up, and returns objects that have a `name` and do the work.
 
 A plugin is a module named by an entry point in the group "ninfer", with functions marked `@hookimpl`.
 """
@@ -53,7 +53,7 @@ class Hooks(Protocol):
 
     @hookspec
     def ninfer_proposers(self) -> Iterable[Proposer]:
-        """Kinds of drafter. Chosen by --spec, or by options of their own."""
+        """Kinds of drafter, for speculative decoding. Chosen by --spec, or by options of their own."""
 
     @hookspec
     def ninfer_templates(self) -> Iterable[Template]:
@@ -65,4 +65,4 @@ class Hooks(Protocol):
 
     @hookspec
     def ninfer_specimens(self) -> Iterable[Specimen]:
-        """Small models that use the plugin's own ops, for `ninfer check`. Formats and codecs need none."""
+        """Tiny test models that use the plugin's own ops, for `ninfer check`. Formats and codecs need none."""

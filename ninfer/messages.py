@@ -1,4 +1,4 @@
-"""What crosses between a caller's thread and the engine's: a job one way, updates the other."""
+"""The messages between a caller's thread and the engine's: a job goes in, and updates come out."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -21,7 +21,7 @@ class ThinkingBudget:
 
 
 class Constraint(Protocol):
-    """Says which tokens may come next. The engine's thread calls it while the device runs the round's first half."""
+    """Constrained decoding: says which tokens may come next. The engine calls it during the target's forward pass."""
 
     def fill_masks(self, drafts: Sequence[int], masks: np.ndarray) -> None:
         """Clears, in row i of uint32 [len(drafts) + 1, vocabulary rows / 32], the tokens barred after drafts[:i].
@@ -44,10 +44,10 @@ class Supervisor(Protocol):
         """`review` is called whenever the output's length is a multiple of this."""
 
     def review(self, output: Sequence[int]) -> tuple[int, ...] | None:
-        """Tokens to insert, which hold `end_token` if there are any; or None, to end the job as too long."""
+        """Returns tokens to insert, which hold `end_token` if there are any, or None to end the job as too long."""
 
     def replace_stop(self, output: Sequence[int]) -> tuple[int, ...]:
-        """For an output that ends with a stop token: what to put in its place and go on, or nothing to let it stand."""
+        """Returns the tokens that replace the stop token at the end of `output`, or none to let the reply end."""
 
 
 @attrs.frozen
@@ -56,18 +56,18 @@ class Media:
 
     start: int
     tokens: int
-    digest: bytes  # of all that decides those embeddings and their positions; the context cache keys on it
+    digest: bytes  # of all that decides those embeddings and their positions; the prefix cache keys on it
     payload: Any = attrs.field(default=None, eq=False)  # what the model encodes
 
 
 @attrs.frozen(kw_only=True)
 class Job:
-    """One request, in tokens."""
+    """One tokenized request."""
 
     prompt: TokenIds = attrs.field(converter=TokenIds)
     media: tuple[Media, ...] = ()  # in the prompt's order
     boundaries: tuple[int, ...] = ()  # lengths of prefixes that later prompts are likely to share (default: the whole)
-    turns: tuple[int, ...] = ()  # and of those that they share if the conversation is edited; rising
+    turns: tuple[int, ...] = ()  # lengths of prefixes that they share if the conversation is edited; rising
     sampling: Sampling = attrs.field(factory=Sampling)
     max_new: int | None = None  # output tokens, inserted ones included; cut to what the context holds
     stop_tokens: frozenset[int] = frozenset()  # the one that ends a reply is its last token
@@ -96,9 +96,9 @@ class Logprob:
 
 @attrs.frozen
 class Reuse:
-    """What the context cache had of a prompt."""
+    """How much of a prompt the prefix cache had."""
 
-    tokens: int = 0  # that need no prefill
+    tokens: int = 0  # these need no prefill
     tier: str | None = None  # where they came from: "gpu", "ram" or "disk"
     diverged_at: int | None = None  # the first position at which the closest known sequence has another token
 
@@ -121,7 +121,7 @@ class Prefilled:
 class PromptRanked:
     """The model's own log-probabilities of the next prompt tokens, from the second on, if the job asked for them."""
 
-    rankings: np.ndarray  # RANKING; a whole chunk's would hold the engine's thread up if it made objects of them
+    rankings: np.ndarray  # RANKING [tokens]; making objects for a whole chunk would hold the engine's thread up
 
 
 @attrs.frozen
@@ -140,7 +140,7 @@ class Statistics:
     device_seconds: float = 0.0  # of those, the time that the device spent on rounds
     rounds: int = 0  # decode rounds after the first token
     drafted: int = 0  # draft tokens that those rounds verified
-    accepted: int = 0  # and kept
+    accepted: int = 0  # those of them that were accepted
 
 
 @attrs.frozen

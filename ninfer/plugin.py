@@ -1,4 +1,4 @@
-"""The names that plugins import. The rest of the kernel is private, and may change. See docs/plugin-api.md."""
+"""The names that plugins import. The rest of the core is private, and may change. See docs/plugin-api.md."""
 
 from ninfer.arithmetic import ceil_div
 from ninfer.chat.constraints.grammar import Grammar

@@ -139,7 +139,7 @@ class Registry:
         self._plugins.append(plugin)
 
     def _check_option(self, option: Option, earlier: Iterable[Offer[Option]]) -> None:
-        """Different names can make one flag. That, or a default that is refused, would stop every start."""
+        """Refuses an option whose flag is taken or whose default is invalid. Either would stop every start."""
         owners = {flag: each for each in earlier for flag in spellings(each.item)}
         for flag in spellings(option):
             if flag in self._reserved:
@@ -153,7 +153,7 @@ class Registry:
 
 
 def offered_by(plugin: object) -> Iterator[tuple[str, Any]]:
-    """Calls the plugin's hooks, and gives each object with its hook's name. Raises NinferError for a misfit."""
+    """Calls the plugin's hooks, and yields each object with its hook's name. A broken contract raises NinferError."""
     if (wanted := getattr(plugin, "NINFER_API", 1)) != API_VERSION:
         raise NinferError(f"it is written for version {wanted!r} of the plugin API, and this is version {API_VERSION}")
     manager = pluggy.PluginManager("ninfer")
@@ -190,7 +190,7 @@ def _misfit(item: Any, contract: type) -> str | None:
 
 
 def _entry_points() -> list[tuple[str, metadata.EntryPoint]]:
-    """Each with its package, in an order that does not depend on the file system."""
+    """Returns each entry point with its package, in an order that does not depend on the file system."""
     entries = metadata.entry_points(group="ninfer")
     packages = {dist: f"{dist.name} {dist.version}" for dist in {entry.dist for entry in entries} if dist}
     found = [(packages[entry.dist] if entry.dist else entry.value, entry) for entry in entries]

@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen, with every preset and default already applied."""
+"""A request's sampling parameters, with every preset and default already applied."""
 
 import attrs
 
@@ -8,7 +8,7 @@ MAX_TOP_LOGPROBS = 20
 
 @attrs.frozen(kw_only=True)
 class Sampling:
-    """Applied in this order: bias, mask, penalties (repetition first), top-k, temperature, min-p, top-p.
+    """The steps apply in this order: bias, mask, penalties (repetition first), top-k, temperature, min-p, top-p.
 
     Temperature 0 takes the largest logit after the penalties. Ties go to the lower token id.
     """

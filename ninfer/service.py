@@ -1,4 +1,4 @@
-"""One model behind any front end: planned first, so that a request can be refused before the weights load."""
+"""Joins the input processor and the engine for every front end. It plans first, so refusals come before loading."""
 
 import logging
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class Service:
         return Stream(self.runtime.submit(request.job), request)
 
     def memory_in_use(self) -> int | None:
-        """Bytes of GPU memory, or None on the CPU."""
+        """Returns the bytes of GPU memory in use, or None on the CPU."""
         return self.runtime.memory_in_use()
 
     def close(self) -> None:

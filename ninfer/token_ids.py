@@ -10,7 +10,7 @@ from ninfer.errors import PromptError
 
 
 class TokenIds(Sequence[int]):
-    """Immutable. It reads as a tuple does, and NumPy takes it without a copy."""
+    """An immutable int32 array that behaves like a tuple. NumPy takes it without a copy."""
 
     __slots__ = ("array",)
 

@@ -1,1 +1,1 @@
-"""Runs jobs: the scheduler decides, the runner drives the device, and the loop joins the two on one thread."""
+"""Serving: the Scheduler forms batches, the ModelRunner drives the device, and EngineCore joins them on one thread."""

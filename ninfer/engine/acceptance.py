@@ -1,7 +1,7 @@
-"""Online estimates of how many drafts a round will keep.
+"""Estimates the acceptance rate of speculative decoding online, for the width policy.
 
 A draft's odds of being kept, given that those before it were, are a product: the engine's recent odds at its depth, a
-factor for the drafter's confidence, and a factor for its request. All evidence fades, so a drafter that was given up
+factor for the drafter's confidence, and a factor for its request. All evidence decays, so a drafter that was given up
 is probed again: the less often, the more that costs.
 """
 
@@ -15,13 +15,13 @@ from ninfer.ops.verify.op import BASE_WIDTH, MAX_WIDTH
 _DEPTH_BANDS = (MAX_WIDTH - 1).bit_length()  # the first draft, the next two, the next four, and so on
 _CONFIDENCE_BANDS = 4
 _ENGINE_FADE, _REQUEST_FADE = 1 - 1 / 128, 1 - 1 / 64  # in each round
-_MOST_EVIDENCE = 256  # drafts, so that a large batch follows a change quickly
-_PRIOR_DRAFTS = 4  # that a guess is worth
+_MOST_EVIDENCE = 256  # in drafts; this cap lets a large batch follow a change quickly
+_PRIOR_DRAFTS = 4  # the weight of the prior, in drafts
 
 
 @attrs.define
 class Tally:
-    """Drafts that were kept and missed, and how many of them had been expected to be kept."""
+    """Counts accepted and rejected drafts, and how many of them had been expected to be accepted."""
 
     kept: float = 0.0
     missed: float = 0.0
@@ -32,18 +32,18 @@ class Tally:
         self.missed += missed
         self.expected += expected
 
-    def fade(self, share: float) -> None:
-        share = min(share, _MOST_EVIDENCE / (self.kept + self.missed + 1))
-        self.kept *= share
-        self.missed *= share
-        self.expected *= share
+    def fade(self, factor: float) -> None:
+        factor = min(factor, _MOST_EVIDENCE / (self.kept + self.missed + 1))
+        self.kept *= factor
+        self.missed *= factor
+        self.expected *= factor
 
     def rate(self, prior: float) -> float:
         return (self.kept + _PRIOR_DRAFTS * prior) / (self.kept + self.missed + _PRIOR_DRAFTS)
 
     @property
     def odds_ratio(self) -> float:
-        """Of what happened to what was expected."""
+        """The observed odds of acceptance, divided by the expected odds."""
         expected_misses = self.kept + self.missed - self.expected
         for_keeping = (self.kept + _PRIOR_DRAFTS) / (self.expected + _PRIOR_DRAFTS)
         return for_keeping * (expected_misses + _PRIOR_DRAFTS) / (self.missed + _PRIOR_DRAFTS)
@@ -62,7 +62,7 @@ class Acceptance:
 
 
 class Forecast(NamedTuple):
-    """For one request in one round."""
+    """The predicted acceptance of one request in one round."""
 
     estimator: "Estimator"
     of_confidence: Tally
@@ -70,7 +70,7 @@ class Forecast(NamedTuple):
     chances: list[float]  # by band of depth
 
     def tokens(self, drafts: int) -> float:
-        """That a round is expected to emit."""
+        """Returns how many tokens a round with so many drafts is expected to emit."""
         tokens = reached = 1.0
         for chance, (_, count) in zip(self.chances, _bands(drafts), strict=False):
             whole = chance**count
@@ -80,7 +80,7 @@ class Forecast(NamedTuple):
 
 
 class Estimator:
-    """For one kind of draft. With no evidence, a band's chance is that of the one before to the power `deeper`."""
+    """Tracks one kind of draft. With no evidence, a band's chance is that of the one before to the power `deeper`."""
 
     def __init__(self, first_chance: float, deeper: float) -> None:
         self._first_chance, self._deeper = first_chance, deeper
@@ -95,7 +95,7 @@ class Estimator:
         return Forecast(self, of_confidence, of_request, [_scaled(chance, ratio) for chance in self._chances])
 
     def learn(self, forecast: Forecast, drafts: int, kept: int) -> None:
-        """The round had room for so many drafts, and kept the first `kept`. One that was never offered is a miss."""
+        """Records a round that had room for `drafts` and accepted `kept`. A draft that was never offered is a miss."""
         ratio = forecast.of_confidence.odds_ratio
         forecast.of_request.fade(_REQUEST_FADE)
         for tally, chance, (before, count) in zip(self._by_depth, self._chances, _bands(drafts), strict=False):
@@ -117,12 +117,12 @@ class Estimator:
 
 
 def _bands(drafts: int) -> Iterator[tuple[int, int]]:
-    """(drafts before it, drafts in it) for each band of depth that so many reach."""
+    """Yields (drafts before it, drafts in it) for each band of depth that so many drafts reach."""
     for band in range(drafts.bit_length()):
         before = (1 << band) - 1
         yield before, min(1 << band, drafts - before)
 
 
 def _scaled(chance: float, odds_ratio: float) -> float:
-    """Never quite 1, where the sum of a geometric series would divide by zero."""
+    """Scales a chance's odds. The result stays below 1, where the sum of a geometric series would divide by zero."""
     return min(chance * odds_ratio / (chance * odds_ratio + 1 - chance), 0.9999)

@@ -1,4 +1,4 @@
-"""The engine's step: admit, queue a round, read the round before it, and queue a chunk of a prompt."""
+"""The continuous batching step: admit requests, queue a decode round, read the previous one, queue a prefill chunk."""
 
 import functools
 import logging
@@ -19,11 +19,14 @@ from ninfer.options import Options
 
 log = logging.getLogger("ninfer")
 
-_ENCODING_SECONDS = 0.05  # that a step spends on pictures, before commands and a round get their turn
+_ENCODING_SECONDS = 0.05  # a step runs the vision encoder this long, then commands and a round get their turn
 
 
 class EngineCore:
-    """Used by one thread. It stays a round ahead of what it has read, so that the device never waits for it."""
+    """Overlap scheduling: it queues each round before reading the previous one, so the device never waits for the host.
+
+    Only one thread may use it.
+    """
 
     def __init__(self, runner: ModelRunner, options: Options, cache: CacheSetup) -> None:
         memory = runner.loaded_model.memory
@@ -32,20 +35,20 @@ class EngineCore:
         self.scheduler = Scheduler[Request](memory.slots, pool, tiers.make_room, memory.max_width, options.chunk_tokens)
         self.cache = ContextCache(self.scheduler, tiers, disk_tier, options.max_spare_checkpoints)
         self.preemptions = 0
-        self.rounds = 0  # that gave some request a token
-        self._found_no_room: Request | None = None  # and need not try again until some request stops running
-        self._all_held_up = False  # the last step found only requests that wait for the disk
+        self.rounds = 0  # counts those that gave some request a token
+        self._found_no_room: Request | None = None  # it is not tried again until some request stops running
+        self._all_wait_for_disk = False  # the last step found only requests that wait for the disk
         self._runner = runner
         self._policy = WidthPolicy(runner.widths)
         self._timeout_seconds = options.pending_timeout_ms / 1000
         self._round_in_flight: tuple[list[Request], Choice, Callable[[], RoundResult]] | None = None
         self._chunk_in_flight: tuple[Request, int, Callable[[], float]] | None = None
-        self._encoding: tuple[Request, Iterator[None]] | None = None  # its steps have the prefill's scratch buffers
+        self._encoding: tuple[Request, Iterator[None]] | None = None  # its steps use the prefill's scratch buffers
 
     @property
     def idle(self) -> bool:
         """Whether a step would do nothing until a request comes, the disk answers or time passes."""
-        may_start = self.scheduler.waiting and not self._all_held_up
+        may_start = self.scheduler.waiting and not self._all_wait_for_disk
         return not (self.scheduler.running or may_start or self._round_in_flight or self._chunk_in_flight)
 
     def add(self, request: Request) -> None:
@@ -74,16 +77,16 @@ class EngineCore:
         self.cache.write_back()
 
     def _admit(self) -> None:
-        """In order of arrival, but past those that wait for a prefix."""
+        """Admits requests first come, first served, but skips those that wait for a cached prefix."""
         for request in list(self.scheduler.waiting):
             if self.scheduler.free_slots and request is not self._found_no_room:
                 self._guarded(request, self._try_to_start)
             if not self.scheduler.free_slots or request is self._found_no_room:
                 break
-        self._all_held_up = not self.scheduler.running
+        self._all_wait_for_disk = not self.scheduler.running
 
     def _try_to_start(self, request: Request) -> None:
-        if not request.saved and self.cache.is_held_up(request):
+        if not request.saved and self.cache.waits_for_prefix(request):
             return
         if self.scheduler.admit(request) if request.saved else self.cache.admit(request):
             self._install(request)
@@ -110,7 +113,7 @@ class EngineCore:
                 self._runner.map_pages(sequence.slot, sequence.pages, len(sequence.pages) - added)
 
     def _preempt(self, youngest: Request) -> None:
-        log.debug("KV pages ran out; pausing a request of %d tokens", youngest.length)
+        log.debug("KV pages ran out; preempting a request of %d tokens", youngest.length)
         self.cache.finish_load(youngest, at_once=True)
         youngest.saved = self._runner.save(youngest.sequence.slot, youngest.sequence.pages)
         self._stop_encoding(youngest)
@@ -141,7 +144,7 @@ class EngineCore:
         choice = self._policy.choose(requests)
         shape = self._runner.round_of(len(requests), choice.width)
         started = self._runner.start_round(shape, [request.sequence.slot for request in requests])
-        self._read_round()  # which tells the drafts that this round is verifying
+        self._read_round()  # its report has the drafts that this round is verifying
         for index, request in enumerate(requests):
             if not request.ended and request.job.constraint:
                 self._guarded(request, self._mask, shape, index)
@@ -215,7 +218,7 @@ class EngineCore:
             self._encoding = None
 
     def _prefill(self, request: Request, start: int, count: int) -> None:
-        # The last of the rounds that the chunk owes comes after it, in the next step.
+        # Decode rounds run between the chunk's layers. The last one that is due runs after it, in the next step.
         owed = self.scheduler.rounds_owed - 1 if self.scheduler.decoding(request) else 0
         slot = request.sequence.slot
         interleaved_rounds = [functools.partial(self._queue_round_within, request)] * owed
@@ -231,7 +234,7 @@ class EngineCore:
         self._chunk_in_flight = request, start + count, wait
 
     def _queue_round_within(self, prefilling: Request) -> None:
-        """Nobody can be preempted in the middle of a chunk, so without pages the round waits until after it."""
+        """Queues a round inside a prefill chunk. Preemption is impossible there, so it is skipped if pages are short."""
         try:
             if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
                 self._read_chunk()  # its request is told of it before any token
@@ -239,7 +242,7 @@ class EngineCore:
                 self._queue_round(prefilling)
         except DeviceError:
             raise
-        except Exception as error:  # everyone's fault, as between chunks, and not that of the request around it
+        except Exception as error:  # this fails the engine, as between chunks, and not the one request
             raise DeviceError(f"a round failed: {error!r}") from error
 
     def _read_chunk(self) -> None:
@@ -251,7 +254,7 @@ class EngineCore:
             request.send(Prefilled(done))
 
     def _guarded(self, request: Request, action: Callable[..., None], *arguments: object) -> None:
-        """A fault in one request's own work fails that request alone. A fault of the device is everyone's."""
+        """Isolates faults: one in a request's own work fails that request alone, and a DeviceError fails them all."""
         try:
             action(request, *arguments)
         except DeviceError:

@@ -1,4 +1,4 @@
-"""What the engine has done and is doing, for monitoring. Its thread writes the totals, and any thread may read."""
+"""The engine's gauges and counters, for monitoring. Its thread writes the totals, and any thread may read them."""
 
 import attrs
 
@@ -11,12 +11,12 @@ class Occupancy:
 
     prefilling: int
     decoding: int
-    waiting: int  # that have not started
+    waiting: int  # requests that have not started
     preempted: int
     used_pages: int  # by running requests
-    cached_pages: int  # that only the context cache uses, and gives up when they are needed
+    cached_pages: int  # used only by the prefix cache, and evictable
     pages: int
-    ram_bytes: int  # this and the next three are the context cache's
+    ram_bytes: int  # this and the next three are the prefix cache's
     ram_capacity_bytes: int
     disk_bytes: int
     disk_capacity_bytes: int
@@ -28,10 +28,10 @@ class Occupancy:
 
 @attrs.define(kw_only=True)
 class Totals:
-    """Since start-up, whatever became of the requests."""
+    """Counters since start-up. They include requests that failed or were cancelled."""
 
     prompt_tokens: int = 0  # of requests that started
-    cached_tokens: int = 0  # of those
+    cached_tokens: int = 0  # those of them that the prefix cache had
     hits: int = 0
     misses: int = 0
     prefill_tokens: int = 0

@@ -1,4 +1,4 @@
-"""The two kinds of pass over the model: a chunk of a prompt, and a round."""
+"""The two kinds of forward pass: a prefill chunk, and a round, which is one decode-and-verify step."""
 
 import bisect
 import collections
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
 from ninfer.messages import Media
@@ -69,8 +70,8 @@ def prefill(
     """Consumes `count` tokens of a slot's history. A prompt needs no logits: the first round takes its last token.
 
     For the last `scored` of them, the loss of the token that follows each goes into `loaded_model.losses`.
-    `media` are those of the whole prompt. `interleaved_rounds` may run rounds of other slots, and cut the pass into even parts.
-    `read_hidden` gets the model's final hidden states, before a drafter overwrites them.
+    `media` are those of the whole prompt. `interleaved_rounds` may run rounds of other slots, and are spread evenly
+    between the layers. `read_hidden` gets the model's final hidden states, before a drafter overwrites them.
     """
     batch = chunk_of(loaded_model, slot, start, count)
     if interleaved_rounds:
@@ -81,15 +82,13 @@ def prefill(
     if scored:
         assert loaded_model.losses
         end = start + count
-        targets, out = (
-            loaded_model.table.history[slot][end - scored + 1 : end + 1],
-            loaded_model.losses[end - scored : end],
-        )
+        targets = loaded_model.table.history[slot][end - scored + 1 : end + 1]
+        out = loaded_model.losses[end - scored : end]
         token_losses(batch, features.hidden[count - scored :], loaded_model.model.head, targets, out)
 
 
 def _spread(interleaved_rounds: Sequence[Work], calls: int) -> Work:
-    """Of about so many calls of the result, some run the next of the interleaved_rounds."""
+    """Returns a callback that, over about `calls` calls, runs the rounds at even intervals."""
     due, counter = collections.defaultdict(list), itertools.count()
     for number, interleaved_round in enumerate(interleaved_rounds, start=1):
         due[number * calls // (len(interleaved_rounds) + 1)].append(interleaved_round)
@@ -110,7 +109,10 @@ def dry_run_media(loaded_model: LoadedModel, longest_chunk: int) -> None:
 
 
 def short_widths(loaded_model: LoadedModel, longest_chunk: int) -> list[int]:
-    """Those of a GPU's short chunks. Longer ones are faster through cuBLAS, though it needs the weights dequantised."""
+    """Returns the padded lengths of the prefill chunks that a GPU replays as CUDA graphs.
+
+    Longer chunks are faster through cuBLAS, although it needs the weights dequantised.
+    """
     if not (card := loaded_model.device.card):
         return []
     activation_quant = loaded_model.weights.activation_quant
@@ -149,7 +151,7 @@ class ShortChunk:
 
 
 class Round:
-    """A round of one shape, in two halves. The host may act between them while the first one runs."""
+    """A decode round of one shape, as two CUDA graphs. The host may upload grammar masks while the first one runs."""
 
     logits: Projection
     rankings: Tensor
@@ -166,13 +168,13 @@ class Round:
         with self._own_scratch():
             self.batch = Batch(device, loaded_model.table, device.scratch("spans", members.shape, SPAN), width)
             self.reports = device.scratch("reports", members.shape, REPORT)
-            words = -(-loaded_model.table.counts.shape[1] // 32)
+            words = ceil_div(loaded_model.table.counts.shape[1], 32)
             self.masks = device.scratch("token masks", (self.batch.sequences, width, words), np.uint32)
         self.verify: Work = self._verify
         self.sample_and_draft: Work = self._sample_and_draft
 
     def prepare(self, as_graphs: bool) -> None:
-        """To be called while all members are padding."""
+        """Warms up and captures both halves. All members must be padding meanwhile."""
         device = self._loaded_model.device
         device.warm_up(self._verify)
         self.verify = device.capture(self._verify) if as_graphs else self._verify
@@ -180,7 +182,7 @@ class Round:
         self.sample_and_draft = device.capture(self._sample_and_draft) if as_graphs else self._sample_and_draft
 
     def run_without_graphs(self) -> None:
-        """Both halves, for tools that watch each kernel."""
+        """Runs both halves eagerly, for tools that watch each kernel."""
         self._verify()
         self._sample_and_draft()
 
@@ -192,7 +194,7 @@ class Round:
             self.logits = linear(self.batch, self._features.hidden, self._loaded_model.model.head, "logits")
 
     def _sample_and_draft(self) -> None:
-        """Samples every position, keeps the drafts that agree, and drafts again."""
+        """Samples every position, accepts the drafts that equal the samples, and drafts again."""
         with self._own_scratch():
             masks = self.masks.view((self.batch.tokens, self.masks.shape[2]))
             scores = score(self.batch, self.logits, self._loaded_model.token_limit, masks=masks)

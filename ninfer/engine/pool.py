@@ -1,4 +1,4 @@
-"""Numbered pages that are handed out and taken back."""
+"""The page allocator for paged KV memory."""
 
 import heapq
 import itertools
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Pool:
-    """The lowest numbers go first, so that what is taken together tends to lie together."""
+    """Hands out the lowest page numbers first, so that pages that are taken together tend to be contiguous."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -35,6 +35,6 @@ class Pool:
 
 
 def page_runs(pages: Sequence[int]) -> list[range]:
-    """The pages, in order, as runs of neighbours."""
+    """Splits the pages, in their order, into runs of consecutive numbers."""
     breaks = [0, *(np.flatnonzero(np.diff(pages) != 1) + 1).tolist(), len(pages)] if pages else []
     return [range(pages[start], pages[end - 1] + 1) for start, end in itertools.pairwise(breaks)]

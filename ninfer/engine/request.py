@@ -1,4 +1,4 @@
-"""One job's progress on the engine's thread: what a round's report means for it, and what its caller is told."""
+"""A request's state on the engine's thread: turns each round's report into output, stop conditions and updates."""
 
 import math
 import time
@@ -20,7 +20,7 @@ FinishReason = Literal["stop", "length", "context", "cancelled"]
 
 @attrs.frozen
 class Resume:
-    """How a frozen slot goes on."""
+    """Tells a frozen slot how to continue."""
 
     forced: tuple[int, ...]  # its next output
     anchor: int | None = None  # takes the place of its last token, which the model has not consumed yet
@@ -33,16 +33,16 @@ class Request:
     job: Job
     sequence: Sequence
     cache: CacheState
-    prepared: list[Any]  # by each drafter
+    prepared: list[Any]  # what each drafter's `prepare` returned
     send: Callable[[Update], None]
     ended: bool = False
     saved: SavedSequence | None = None  # while it is preempted
-    drafts: list[int] = attrs.field(factory=list)  # that wait after the anchor, as of the last report
+    drafts: list[int] = attrs.field(factory=list)  # the drafts after the anchor, as of the last report
     acceptance: Acceptance = attrs.field(factory=Acceptance)
 
-    _supervisor: Supervisor | None = None  # until its work is over
-    _budget_is_open: bool = True  # it has not been reached, and the thinking goes on
-    _replacement: tuple[int, ...] = ()  # for the stop token that the last round ended with
+    _supervisor: Supervisor | None = None  # None once its end token has come
+    _budget_is_open: bool = True  # the thinking goes on, and has not reached its budget
+    _replacement: tuple[int, ...] = ()  # replaces the stop token that the last round ended with
     _output: list[int] = attrs.field(factory=list)
     _inserted_until: int = 0  # output tokens before this index that the model did not choose cannot stop it
     _statistics: Statistics = attrs.field(factory=Statistics)
@@ -72,7 +72,7 @@ class Request:
 
     @property
     def next_freeze(self) -> int:
-        """The length at which the slot is to freeze. The host is a round late, so only there can it steer the text."""
+        """The length at which the slot stops decoding. The host is a round behind, so it can steer only there."""
         budget, supervisor, forced = self.job.thinking_budget, self._supervisor, len(self.job.forced)
         lengths = [self.sequence.limit - self.sequence.prompt_length]
         if budget and self._budget_is_open:
@@ -93,7 +93,7 @@ class Request:
         self.send(Started(self.cache.reuse))
 
     def record(self, report: np.void, rankings: np.ndarray | None, device_seconds: float) -> None:
-        """Takes in a round in which the slot was live, and passes its tokens on."""
+        """Records a round in which the slot was live, and sends its tokens to the caller."""
         ids = report["tokens"][: report["emitted"]].tolist()
         ranked = rankings[: len(ids)] if rankings is not None and self.job.top_logprobs is not None else ()
         logprobs = list(map(Logprob.of, ranked))
@@ -140,7 +140,7 @@ class Request:
             self._supervisor = None
 
     def _insertion(self) -> tuple[int, ...] | None:
-        """At a freeze that `next_freeze` asked for. None ends the job."""
+        """Returns the tokens to insert at a freeze that `next_freeze` asked for, or None to end the job."""
         budget = self.job.thinking_budget
         if budget and self._budget_is_open and self.sequence.output_length >= budget.tokens:
             self._budget_is_open = False
@@ -155,7 +155,7 @@ class Request:
             return
         inserted = max(
             0, self._inserted_until - self.sequence.output_length
-        )  # these ride along like drafts, and are none
+        )  # forced tokens are verified, but are no drafts
         self._statistics = attrs.evolve(
             so_far,
             decode_seconds=now - self._first_token_at,

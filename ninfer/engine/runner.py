@@ -1,4 +1,4 @@
-"""Drives a device on the scheduler's behalf: fills slots, runs passes, and moves a sequence's memory."""
+"""The model runner: fills slots, runs prefill chunks and decode rounds, and swaps sequences out and in."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
 from ninfer.engine.passes import Round, ShortChunk, chunk_of, dry_run_media, prefill, short_widths
@@ -33,7 +34,7 @@ class RoundResult:
 
 @attrs.frozen
 class SavedSequence:
-    """A sequence's memory, on the host."""
+    """A preempted sequence's memory, swapped out to the host."""
 
     fixed: list[np.ndarray]
     paged: list[np.ndarray]
@@ -53,7 +54,7 @@ class ModelRunner:
         self._member_slots: Sequence[int] | None = None
         self._to_fold = Batch(self._device, self._table, self._device.allocate(STATE, (1,), SPAN), 1)
         self._fold: Work = self._run_folds
-        # Batches are padded to few sizes and widths, since each pair of them is a graph.
+        # Batches are padded to few sizes and widths, since each pair of them is a CUDA graph.
         self._sizes = sorted({min(2**power, slots) for power in range(6)})
         self.widths = Widths.of(loaded_model.drafters, loaded_model.usual_drafts, options.draft_tokens)
         self._rounds = {
@@ -67,7 +68,7 @@ class ModelRunner:
         ]
 
     def prepare(self) -> None:
-        """Runs every shape of pass once and captures the rounds, so that no request waits for that."""
+        """Warms up every shape of pass and captures the CUDA graphs, so that no request waits for that."""
         longest = self._longest_chunk
         # Short chunks prepare themselves below, but not the head that scoring adds to them.
         shorter = (8, 32, SHORT_PREFILL) if self.loaded_model.losses else (SHORT_PREFILL,)
@@ -123,7 +124,7 @@ class ModelRunner:
         self.set_positions(slot, job)
 
     def set_positions(self, slot: int, job: Job) -> None:
-        """Due after `restore` too, since they are no part of what is saved."""
+        """Uploads the slot's M-RoPE offsets. Call it again after `restore`: preemption does not save them."""
         if self.loaded_model.media:
             self.loaded_model.media.admit(slot, job.media)
 
@@ -146,7 +147,7 @@ class ModelRunner:
         self._device.upload(below_the_flag, np.zeros(3, np.uint8))
 
     def fold(self, slot: int, consumed: int, pending: int) -> None:
-        """Completes the fixed state of a slot that has ended, whose last round kept `pending` tokens."""
+        """Folds the `pending` tokens that an ended slot's last round accepted into its recurrent state."""
         self._device.upload(self._to_fold.spans, np.array([(slot, consumed, 1, pending)], SPAN))
         self._fold()
 
@@ -156,7 +157,7 @@ class ModelRunner:
         return SavedSequence([download(state[slot]) for state in memory.fixed], paged)
 
     def restore(self, slot: int, pages: Sequence[int], saved: SavedSequence) -> None:
-        """Into any slot, and into at least as many pages as were saved."""
+        """Swaps a sequence back in. Any slot will do, and `pages` must be at least as many as were saved."""
         upload, memory = self._device.upload, self.loaded_model.memory
         for state, values in zip(memory.fixed, saved.fixed, strict=True):
             upload(state[slot], values)
@@ -169,7 +170,7 @@ class ModelRunner:
     # Passes
 
     def encode_media(self, slot: int, start: int, count: int, media: Sequence[Media]) -> Iterator[None]:
-        """Encodes what a chunk needs, in steps. Rounds may run between them, and no chunk may."""
+        """Runs the vision encoder for a chunk, in steps. Rounds may run between the steps, but no other chunk may."""
         if self.loaded_model.media and runs_of_chunk(media, start, count):
             yield from self.loaded_model.media.encode(
                 chunk_of(self.loaded_model, slot, start, count), slot, start, media
@@ -178,8 +179,9 @@ class ModelRunner:
     def prefill(
         self, slot: int, start: int, count: int, media: Sequence[Media] = (), interleaved_rounds: Sequence[Work] = ()
     ) -> Callable[[], float]:
-        """The result waits for the chunk to end. `media` are the whole prompt's, and any left to encode wait here.
+        """Queues a prefill chunk, and returns a function that waits for it.
 
+        `media` are the whole prompt's. Any that are not encoded yet are encoded here, which waits for the device.
         `interleaved_rounds` are called between the layers of a long chunk, and may run rounds of other slots.
         """
         if not runs_of_chunk(media, start, count) and (short := self._short_chunk_for(count)):
@@ -199,21 +201,21 @@ class ModelRunner:
         return self._device.download(rankings[0])
 
     def prefill_without_graphs(self, slot: int, start: int, count: int) -> None:
-        """The kernels of `prefill` for text, for tools that watch each of them."""
+        """Launches the kernels of a text `prefill` one by one, for tools that watch each of them."""
         if short := self._short_chunk_for(count):
             short.run(slot, start, count, use_graph=False)
         else:
             prefill(self.loaded_model, slot, start, count)
 
     def losses(self, tokens: Sequence[int], first: int) -> np.ndarray:
-        """The negative log-probability of each of `tokens[first:]`, given those before it.
+        """Returns the negative log-probability of each of `tokens[first:]`, given those before it.
 
         It takes slot 0 and the first pages for itself, and needs a plan that was made for scoring.
         """
         assert self.loaded_model.losses and 0 < first < len(tokens)
         if max(tokens) >= self.loaded_model.token_limit:
             raise CheckpointError(f"the tokenizer gives the id {max(tokens)}, which the model lacks; use its own")
-        self.map_pages(0, range(-(-len(tokens) // PAGE_TOKENS)), 0)
+        self.map_pages(0, range(ceil_div(len(tokens), PAGE_TOKENS)), 0)
         self._device.upload(self._table.history[0][: len(tokens)], np.array(tokens, np.int32))
         inputs, chunk = len(tokens) - 1, self._options.chunk_tokens
         for start in range(0, inputs, chunk):
@@ -226,7 +228,7 @@ class ModelRunner:
         return self._rounds[next(size for size in self._sizes if size >= sequences), width]
 
     def round_for(self, drafts: Sequence[int]) -> Round:
-        """For tools that leave the width policy out: a round that holds these drafts, and makes the usual number."""
+        """Returns a round that holds these drafts and makes the usual number, for tools that skip the width policy."""
         return self.round_of(len(drafts), self.widths.holding(len(drafts), max(*drafts, self.widths.usual_drafts)))
 
     def start_round(self, shape: Round, slots: Sequence[int]) -> Callable[[], float]:
@@ -235,14 +237,14 @@ class ModelRunner:
         return self._device.timed(shape.verify)
 
     def mask(self, shape: Round, sequence: int, constraint: Constraint, drafts: Sequence[int]) -> None:
-        """Between a round's halves: gives one of its sequences the masks along its drafts."""
+        """Uploads one sequence's grammar masks, one for each draft position. Call it between a round's halves."""
         drafts = drafts[: shape.batch.width - 1]
         masks = np.full((len(drafts) + 1, shape.masks.shape[2]), 0xFFFFFFFF, np.uint32)
         constraint.fill_masks(drafts, masks)
         self._device.upload(shape.masks[sequence][: len(masks)], masks)
 
     def end_round(self, shape: Round, started: Callable[[], float], ranked: bool) -> Callable[[], RoundResult]:
-        """Queues the second half. The result waits for it."""
+        """Queues a round's second half, and returns a function that waits for the result."""
         ended = self._device.timed(shape.sample_and_draft)
         reports = self._device.download_later(shape.reports)
         rankings = self._device.download_later(_by_sequence(shape)) if ranked else lambda: None

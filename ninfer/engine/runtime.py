@@ -1,4 +1,4 @@
-"""The engine's thread, and the door to it: any thread may submit a job and read its updates."""
+"""Runs EngineCore on a thread of its own. Any other thread may submit a job and read its updates."""
 
 import contextlib
 import logging
@@ -33,7 +33,7 @@ class RequestHandle:
         self.cancel = cancel  # in any phase, from any thread; harmless after the end
 
     def next(self, timeout: float | None = None) -> Update | None:
-        """None if nothing came within `timeout` seconds."""
+        """Returns the next update, or None if nothing came within `timeout` seconds."""
         with contextlib.suppress(queue.Empty):
             return self._updates.get(timeout=timeout)
         return None
@@ -56,7 +56,7 @@ class EngineThread:
         self._capacity = options.max_concurrency + options.max_pending_requests
         self._totals = Totals()
         self._lock = threading.Lock()  # guards the two fields below
-        self._held = 0  # requests that run or wait
+        self._held = 0  # counts the requests that run or wait
         self._stopped: EngineStoppedError | None = None
         self._thread = threading.Thread(target=self._run, name="ninfer engine", daemon=True)
         self._thread.start()
@@ -83,7 +83,7 @@ class EngineThread:
         return RequestHandle(updates, lambda: self._commands.put(lambda: self._loop.cancel(request)))
 
     def require_room(self, on_their_way: int = 0) -> None:
-        """Raises what `submit` would raise for any job, once so many others had been submitted."""
+        """Raises if the engine has stopped, or if the queue would be full after `on_their_way` more jobs."""
         if self._stopped:
             raise EngineStoppedError(*self._stopped.args)  # a new one, or its traceback would keep every caller's data
         if (held := self._held + on_their_way) >= self._capacity:
@@ -97,7 +97,7 @@ class EngineThread:
         return self._stopped
 
     def occupancy(self) -> Occupancy:
-        """Read while the engine works on, so the figures may be a step apart."""
+        """Reads without stopping the engine, so the figures may be a step apart."""
         scheduler, cache, page_bytes = self._loop.scheduler, self._loop.cache, self.loaded_model.memory.page_bytes
         ram, disk = cache.tiers.ram.pool, cache.disk_tier.disk.pool if cache.disk_tier else Pool(0)
         running, waiting = scheduler.running.copy(), scheduler.waiting.copy()
@@ -118,11 +118,11 @@ class EngineThread:
         )
 
     def totals(self) -> Totals:
-        """A copy."""
+        """Returns a copy of the counters."""
         return attrs.evolve(self._totals, rounds=self._loop.rounds, preemptions=self._loop.preemptions)
 
     def wait_until_idle(self) -> None:
-        """For measurements: a round is still in flight when the last request's end is told."""
+        """Benchmarks need this, since a round is still in flight when the last request's end is reported."""
         answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         while not self._stopped:
             self._commands.put(lambda: answers.put(self._loop.idle))

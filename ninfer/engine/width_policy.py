@@ -1,4 +1,4 @@
-"""Adaptive speculation: each round gets the width that promises most tokens a second. No token depends on the choice.
+"""Adaptive speculative decoding: picks the draft length that promises most tokens a second. No token depends on it.
 
 The host never waits for the device, so it chooses from the report of the round before last.
 """
@@ -15,8 +15,8 @@ from ninfer.engine.widths import Widths, padded
 from ninfer.ops.verify.op import BASE_WIDTH
 
 _SHORT_CONTEXT = 8192  # tokens in a whole batch; rounds are timed anew at each doubling beyond
-_STALE_ROUNDS = 2048  # after which a width that was not used is presumed to cost half, so that it is timed again
-_SWITCHING_GAIN = 1.02  # that a change of width must promise, since the first wider round is short of drafts
+_STALE_ROUNDS = 2048  # a width unused for this long is presumed to cost half, so that it is timed again
+_SWITCHING_GAIN = 1.02  # a change of width must promise this, since the first wider round is short of drafts
 
 
 class Decoding(Protocol):
@@ -41,11 +41,11 @@ class RoundTimes:
         self._latest[width] = self._latest[width][1] if width in self._latest else seconds, seconds, self._rounds
 
     def seconds(self, width: int) -> float:
-        """Errs on the low side, which corrects itself: a width that looks cheap is used, and so is timed."""
+        """Estimates a round's time optimistically. That corrects itself: a width that looks cheap is used and timed."""
         if width in self._latest:
             earlier, later, timed_in = self._latest[width]
             return min(earlier, later) / (1 + ((self._rounds - timed_in) / _STALE_ROUNDS) ** 2)
-        # No less than a narrower one, and no less for each token than a wider one.
+        # An untimed width costs no less than a smaller one, and no less for each token than a larger one.
         bounds = (self.seconds(other) * min(1, width / other) for other in self._latest)
         return max(bounds, default=width**0.25)
 
@@ -53,8 +53,8 @@ class RoundTimes:
 class _Member(NamedTuple):
     acceptance: Acceptance
     forecast: Forecast
-    copies: int  # that it is expected to have; 0 if it will have drafts
-    drafts: int  # that the round before makes for it
+    copies: int  # how many it is expected to have; 0 if it will have drafts
+    drafts: int  # how many the previous round makes for it
 
 
 class Choice(NamedTuple):
@@ -72,7 +72,7 @@ class WidthPolicy:
         self._width = 0  # of the last round
 
     def choose(self, requests: Sequence[Decoding]) -> Choice:
-        """For the next round to be queued. Give the result to `learn` with that round's reports."""
+        """Chooses the width of the next round to be queued. Give the result to `learn` with that round's reports."""
         if len(self._widths.rising) == 1:
             return Choice(self._widths.rising[0])
         context = sum(request.length for request in requests)
@@ -90,7 +90,7 @@ class WidthPolicy:
         return Choice(self._width, members, times)
 
     def learn(self, choice: Choice, reports: np.ndarray, device_seconds: float) -> None:
-        """`reports` are REPORT [sequences]."""
+        """Updates the acceptance estimates and the timings from a round. `reports` are REPORT [sequences]."""
         if not choice.times:
             return
         fields = (reports[name].tolist() for name in ("verified", "emitted", "frozen", "confidence"))

@@ -1,4 +1,4 @@
-"""The widths that rounds can have. They are few, since each is a graph for every batch size."""
+"""The widths of speculative decoding rounds (drafts + 1). They are few, since each is a CUDA graph per batch size."""
 
 from collections.abc import Mapping
 
@@ -7,19 +7,19 @@ import attrs
 from ninfer.modeling.drafter import Drafter
 
 _DRAFT_WIDTHS, _COPY_WIDTHS = (1, 2, 4, 6, 8), (1, 4, 16, 32)
-# From so many tokens on, a round is bound by arithmetic: a wider one costs what it gains, and takes more workspace.
+# From so many tokens on, a round is compute-bound: a wider one costs what it gains, and takes more workspace.
 _MOST_TOKENS = 128
 _ALWAYS_BUILT = 4
 
 
 def padded(sequences: int) -> int:
-    """Batches come in powers of two."""
+    """Rounds a batch size up to a power of two, the sizes that CUDA graphs are captured for."""
     return 1 << (sequences - 1).bit_length()
 
 
 @attrs.frozen(kw_only=True)
 class Widths:
-    """Drafts are those of a drafter that runs every round, and copies those of one that only sometimes has any."""
+    """Drafts come from a drafter that runs every round, and copies from one that may have none (prompt lookup)."""
 
     rising: tuple[int, ...]
     usual_drafts: int
@@ -29,7 +29,7 @@ class Widths:
 
     @classmethod
     def of(cls, drafters: Mapping[Drafter, int], usual_drafts: int, draft_tokens: int | None) -> "Widths":
-        """`drafters` gives the most that each offers."""
+        """`drafters` maps each drafter to the most drafts that it offers."""
         drafts, copies = (
             max((most for each, most in drafters.items() if each.every_round == kind), default=0)
             for kind in (True, False)
@@ -46,10 +46,10 @@ class Widths:
         return [width for width in self.rising if width <= widest]
 
     def holding(self, sequences: int, drafts: int) -> int:
-        """The narrowest that has room for so many drafts, or else the widest."""
+        """Returns the smallest width that has room for so many drafts, or else the largest."""
         *narrower, widest = self.for_batch(sequences)
         return next((width for width in narrower if width > drafts), widest)
 
     def drafts_after(self, width: int) -> int:
-        """How many a round drafts: enough for another of its width, unless that was only so wide for copies."""
+        """Returns how many tokens a round drafts: enough for another of its width, unless copies made it so wide."""
         return width - 1 if width <= 1 + self.most_drafts else self.usual_drafts

@@ -1,1 +1,1 @@
-"""What model and drafter plugins provide, what they build with, and the building of a loaded model."""
+"""The API for defining models and drafters, and the code that builds a loaded model from their plugins."""

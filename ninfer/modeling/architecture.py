@@ -1,4 +1,4 @@
-"""What a model plugin provides."""
+"""The interfaces that a model plugin implements."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -34,12 +34,12 @@ class Model(Protocol):
 
     @property
     def stored_head(self) -> NamedTensor:
-        """What the head was made from, for drafters that quantise their own."""
+        """The checkpoint's tensor for the LM head, for drafters that quantise a copy of their own."""
 
     def forward(self, batch: Batch, taps: Mapping[int, Columns]) -> Tensor:
-        """The batch's hidden states after the final norm. Copies the residual stream after each layer in `taps`.
+        """Returns the hidden states after the final norm, and copies the residual stream after each layer in `taps`.
 
-        On a GPU this runs once for each shape of round, to be captured, so it may depend on nothing else.
+        On a GPU this runs once for each shape of round, to capture a CUDA graph, so it may depend on nothing else.
         """
 
 
@@ -50,7 +50,7 @@ class Architecture(Protocol):
     def name(self) -> str: ...
 
     def claims(self, checkpoint: Checkpoint) -> int:
-        """How sure it is that the checkpoint is of this family; 0 declines. The surest architecture runs it."""
+        """Returns how sure it is that the checkpoint is of this family; 0 declines. The surest architecture runs it."""
 
     def describe(self, checkpoint: Checkpoint) -> ModelInfo: ...
 

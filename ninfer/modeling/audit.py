@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that would give wrong answers: one that is not used whole, or whose files are damaged."""
+"""Strict loading: refuses a checkpoint with unused tensors or config keys, or with damaged files."""
 
 import math
 from collections.abc import Callable, Collection
@@ -17,7 +17,7 @@ _HEAD = "lm_head.weight"
 
 
 class Audit:
-    """Of one binding of a model. With random weights nothing is watched, and so nothing is refused."""
+    """Checks one binding of a model. With random weights nothing is watched, and so nothing is refused."""
 
     def __init__(self, drafters: Collection[str], enabled: bool) -> None:
         self._drafters, self._enabled = drafters, enabled  # every installed drafter, whether it is on or not
@@ -26,13 +26,13 @@ class Audit:
         self._redundant: list[tuple[StoredTensor, StoredTensor | None, CheckpointError]] = []
 
     def watch(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The model's checkpoint comes first."""
+        """Wraps a checkpoint so that lookups are recorded. The model's own must be watched first."""
         if not self._enabled:
             return checkpoint
         return self._watched.setdefault(checkpoint.location, WatchedCheckpoint(checkpoint))
 
     def require_all_used(self, architecture: Architecture, model: Model) -> None:
-        """Once everything is bound. Reads headers only."""
+        """Refuses unused tensors and config keys. Call it once everything is bound. It reads only headers."""
         if not self._enabled:
             return
         own, *others = self._watched.values()
@@ -52,7 +52,7 @@ class Audit:
             unused.remove(name)
         if unused:
             raise unused_refusal(location, unused, user, way_out)
-        max_context = architecture.describe(own).max_context  # which may read keys that building does not
+        max_context = architecture.describe(own).max_context  # this may read keys that building does not
         if keys := [f"{key} = {value!r:.80} in its config" for key, value in unused_keys(own.config, max_context)]:
             misplaced = "settings of the text model belong in text_config; " * ("text_config" in own.config)
             raise unused_refusal(location, keys, user, f"{misplaced}remove a leftover, or else {way_out}")
@@ -61,7 +61,7 @@ class Audit:
                 raise unused_refusal(other.location, unused, "the drafter", "use another drafter")
 
     def verify(self, progress: Callable[[int, int], None]) -> None:
-        """What headers cannot tell. It may download the weights."""
+        """Checks what headers cannot tell: damaged files and redundant tensors. It may download the weights."""
         for watched in self._watched.values():
             verify_files(watched.original, progress)
         for tensor, twin, refusal in self._redundant:

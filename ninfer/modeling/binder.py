@@ -25,11 +25,11 @@ class NamedTensor:
     stored: StoredTensor
 
     def select(self, rows: np.ndarray) -> "NamedTensor":
-        """The rows with these rising indices."""
+        """Selects the rows with these rising indices."""
         return NamedTensor(self.name, select_rows(self.stored, rows))
 
     def stacked(self) -> "NamedTensor":
-        """[experts, rows, columns] as [experts x rows, columns]."""
+        """Views MoE weights [experts, rows, columns] as [experts x rows, columns]."""
         return NamedTensor(self.name, stack_rows(self.stored))
 
 
@@ -45,7 +45,7 @@ class Load:
 
 @attrs.frozen(kw_only=True)
 class Weights:
-    """What a model or drafter declares its weights to."""
+    """A model or drafter declares its weights through this object, which allocates them now and loads them later."""
 
     device: Device
     checkpoint: Checkpoint
@@ -58,18 +58,18 @@ class Weights:
     activation_quant: ActivationQuant | None = None  # never for drafters
     in_drafter: bool = False
     loads: list[Load] = attrs.field(factory=list)
-    matrices: dict[Matrix, float] = attrs.field(factory=dict)  # each with the share of it that one token reads
+    matrices: dict[Matrix, float] = attrs.field(factory=dict)  # each with the fraction of it that one token reads
     formats_used: set[str] = attrs.field(factory=set)
 
     def for_drafter(self, checkpoint: Checkpoint | None = None) -> "Weights":
-        """For a drafter's weights, which are in the model's checkpoint or in one of their own."""
+        """Returns the binder for a drafter's weights, which are in the model's checkpoint or in one of their own."""
         return attrs.evolve(self, checkpoint=checkpoint or self.checkpoint, in_drafter=True, role_formats={})
 
     def has(self, name: str) -> bool:
         return self.random or name in self.checkpoint.tensors
 
     def tensor(self, name: str, *shape: int, typical: float = 0.0) -> NamedTensor:
-        """A tensor that must have this shape. Random weights scatter around `typical`."""
+        """Looks up a tensor, which must have this shape. Random weights scatter around `typical`."""
         if self.random:
             spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.1
             return NamedTensor(name, RandomTensor(shape, zlib.crc32(name.encode()) >> 1, spread, typical))
@@ -91,7 +91,7 @@ class Weights:
         format: str | None = None,
         share_read: float = 1.0,
     ) -> Matrix:
-        """Stacks matrices that share an input, each in the format that the scheme gives its role.
+        """Fuses matrices that share an input (such as QKV), each in the format that the scheme gives its role.
 
         `gated` makes it a matrix for `gated_linear`. Roles in `as_stored` are too sensitive to quantise, and
         `format` overrules the scheme. `share_read` is how much of it one token needs, for the benchmark.
@@ -121,7 +121,7 @@ class Weights:
         return matrix
 
     def array(self, tensor: NamedTensor, transform: Callable[[np.ndarray], np.ndarray] = lambda x: x) -> Tensor:
-        """A small tensor as float32, after `transform`."""
+        """Binds a small tensor as float32, after `transform`."""
         shape = tensor.stored.shape
         out = self.device.allocate(WEIGHTS, transform(np.zeros(shape, np.float32)).shape, np.float32)
 
@@ -135,13 +135,13 @@ class Weights:
         return out
 
     def table(self, tensor: NamedTensor) -> Tensor:
-        """A large tensor [rows, columns] as plain bfloat16, for an op that picks rows from it."""
+        """Binds a large tensor [rows, columns] as plain bfloat16, for an op that picks rows from it."""
         out = self.device.allocate(WEIGHTS, tensor.stored.shape, BF16)
         self.loads.append(Load(tensor.name, out.nbytes, lambda: fill_table(self.device, out, tensor.stored)))
         return out
 
     def norm(self, name: str, features: int, epsilon: float, *, plus_one: bool = False) -> Norm:
-        """With `plus_one`, the stored weight is the gain less 1."""
+        """Binds an RMSNorm. With `plus_one`, the stored weight is the gain less 1."""
         stored = self.tensor(name, features, typical=0.0 if plus_one else 1.0)
         return Norm(self.array(stored, lambda weight: weight + np.float32(plus_one)), epsilon)
 
@@ -173,7 +173,7 @@ class Weights:
 
     @property
     def prefill_activations(self) -> str | None:
-        """In words, if they are narrower than 16 bits. Loading may change that."""
+        """Names the 8 or 4-bit format of prefill activations, or is None for 16 bits. A failed check makes it None."""
         return self.activation_quant.description if self.activation_quant else None
 
     def _matrix_load(self, name: str, matrix: Matrix, part: MatrixPart) -> Load:

@@ -1,4 +1,4 @@
-"""Everything that lives on a device: the model, its drafters and their memory, built from the chosen plugins."""
+"""Builds everything that lives on a device from the chosen plugins: the model, its drafters and their memory."""
 
 from collections.abc import Callable, Mapping
 
@@ -36,14 +36,14 @@ class LoadedModel:
     memory: SequenceMemory
     table: SlotTable
     media: MediaFeed | None  # with --vision
-    losses: Tensor | None  # float32 [max context], for scoring: at each position, that of the token after it
+    losses: Tensor | None  # float32 [max context], for scoring: at each position, the loss of the next token
     token_limit: int  # ids from here on are never sampled
     round_bytes: int  # of the model's matrices that one token reads
 
 
 @attrs.frozen(kw_only=True)
 class ModelSpec:
-    """The plugins and sizes that start-up settled on."""
+    """The plugins and sizes that the planner chose."""
 
     options: Options
     checkpoint: Checkpoint
@@ -64,7 +64,7 @@ class ModelSpec:
 
     @property
     def most_drafts(self) -> list[int]:
-        """Of each proposer."""
+        """The most drafts that each proposer may offer in a round."""
         return [
             max(drafts, min(proposer.most_drafts(self.options), self.grown_width - 1))
             if hasattr(proposer, "most_drafts") else drafts
@@ -98,7 +98,7 @@ class ModelSpec:
             weights.activation_quant.require_use()
         if model.embedding is model.head:
             self._refuse_separate_embedding()
-        shares = {**weights.matrices, model.embedding: 0.0, model.head: 1.0}  # a tied head is read whole
+        fractions = {**weights.matrices, model.embedding: 0.0, model.head: 1.0}  # a tied head is read whole
         drafters = {}
         for (proposer, _), drafts in zip(self.proposers, self.most_drafts, strict=True):
             context = DraftContext(
@@ -135,7 +135,7 @@ class ModelSpec:
             media=media,
             losses=device.allocate(STATE, (self.max_context,), np.float32) if self.scoring else None,
             token_limit=min(rows, vocabulary.size) if vocabulary else rows,
-            round_bytes=round(sum(share * matrix.data.nbytes for matrix, share in shares.items())),
+            round_bytes=round(sum(fraction * matrix.data.nbytes for matrix, fraction in fractions.items())),
         )
 
     def _media_feed(self, weights: Weights, shifts: RotaryShifts, model: Model) -> MediaFeed:
@@ -146,7 +146,7 @@ class ModelSpec:
         return MediaFeed(weights.device, encoder, shifts, model.embedding.columns, cache_bytes)
 
     def _refuse_separate_embedding(self) -> None:
-        """For a model whose head is its embedding table too."""
+        """Refuses the flags that cannot work with tied embeddings."""
         tied = f"{self.info.name} uses one table as embedding and output head"
         if self.options.embedding_on_host:
             raise OptionError(f"{tied}, and every round reads it whole; drop --embedding-on-host")

@@ -1,4 +1,7 @@
-"""What a drafter plugin provides. A drafter can only change the speed: drafts are kept while they equal the samples."""
+"""The interfaces that a speculative decoding plugin implements.
+
+A drafter can only change the speed, since drafts are accepted only while they equal the target's samples.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -33,7 +36,7 @@ class Vocabulary(Protocol):
 
 @attrs.frozen
 class Features:
-    """What the target computed for each token of a batch."""
+    """The target model's hidden states for each token of a batch."""
 
     hidden: Tensor  # after the final norm
     tapped: Tensor | None  # the residual streams after the drafter's `taps`, side by side
@@ -55,18 +58,18 @@ class DraftContext:
 
     @property
     def token_limit(self) -> int:
-        """For `score`."""
+        """Ids from here on must not be drafted. Pass it to `score`."""
         return self.vocabulary.size if self.vocabulary else self.target.stored_head.stored.shape[0]
 
 
 class Drafter(ABC):
-    """Its device work is captured with the round, so it must go through ops and leave the host out."""
+    """Proposes draft tokens. Its work is captured in the round's CUDA graph, so it must use ops and not the host."""
 
     taps: tuple[int, ...] = ()  # target layers whose output it needs; only the drafter of --spec may have any
     every_round: bool = True  # otherwise rounds are made wide enough for its drafts only while it has some
 
     def prepare(self, prompt: Sequence[int]) -> Any:
-        """Host work for a new request, done on the caller's thread. The result must be plain data."""
+        """Does the host work for a new request, on the caller's thread. The result must be plain data."""
         return None
 
     def admit(self, slot: int, prepared: Any) -> None:
@@ -74,7 +77,7 @@ class Drafter(ABC):
         return
 
     def observe(self, batch: Batch, features: Features) -> None:
-        """Takes in a chunk of the prompt. The history already holds the token after it."""
+        """Takes in a prefill chunk. The history already holds the token after it."""
         return
 
     @abstractmethod
@@ -96,7 +99,7 @@ class Proposer(Protocol):
     def name(self) -> str: ...
 
     def drafts(self, options: Options) -> int:
-        """How many tokens it is to draft in a round, at most 63. 0 leaves it out, and nothing of it is loaded."""
+        """Returns how many tokens it drafts in a round, at most 63. With 0, nothing of it is loaded."""
 
     def offered_by(self, weights: Weights) -> bool:
         """Whether the model's checkpoint has its weights, so that start-up can suggest it."""

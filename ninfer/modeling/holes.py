@@ -11,14 +11,15 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.errors import CheckpointError
 
 _SHORTEST = 4096  # a disk block
 _STRIDE = _SHORTEST // 2
 _SLACK = 64  # zero bytes that the values next to a run may have by chance
 _DOWNLOAD_CHUNK = 64 << 10  # downloads are cut at multiples of this
-_LARGEST_SHARE = 0.4  # of a file
-_FEW_VALUES = 8  # of the bytes in the scales of rows that are truly zero
+_LARGEST_FRACTION = 0.4  # a run of more than this fraction of a file is damage
+_FEW_VALUES = 8  # the scales of rows that are truly zero have at most so many different bytes
 _WINDOW = 1 << 26
 
 
@@ -54,7 +55,7 @@ def refuse_holes(path: Path, data: np.ndarray, extents: Iterable[Extent]) -> Non
 
 
 def _zero_runs(data: np.ndarray) -> Iterator[range]:
-    """Each whole run of at least _SHORTEST zeros, which must cover two of the words that are probed."""
+    """Yields each whole run of at least _SHORTEST zeros. Such a run must cover two of the words that are probed."""
     probes = data[: len(data) // 8 * 8].view(np.uint64)[:: _STRIDE // 8]
     stop, step = 0, _WINDOW // _STRIDE
     for first in range(0, len(probes), step):  # by windows, so that other threads get their turn
@@ -80,7 +81,7 @@ def _is_damage(data: np.ndarray, run: range, touched: list[Extent]) -> bool:
         return False
     first, last, to_the_end = touched[0], touched[-1], run.stop == len(data)
     starts_inside, stops_inside = run.start > first.start, run.stop < last.stop
-    if len(run) > _LARGEST_SHARE * len(data) or (to_the_end and len(matrices) > 1):
+    if len(run) > _LARGEST_FRACTION * len(data) or (to_the_end and len(matrices) > 1):
         return True
     if len(matrices) > 2 and (starts_inside or stops_inside):
         return True
@@ -94,7 +95,7 @@ def _is_damage(data: np.ndarray, run: range, touched: list[Extent]) -> bool:
 
 def _splits_planes(data: np.ndarray, run: range, extent: Extent, planes: list[Extent]) -> bool:
     """Whether rows that are zero in one plane of a quantised matrix have ordinary scales or codes in another."""
-    first = max(0, -(-(run.start + _SLACK - extent.start) // extent.row_bytes))
+    first = max(0, ceil_div(run.start + _SLACK - extent.start, extent.row_bytes))
     stop = min(extent.rows, (run.stop - _SLACK - extent.start) // extent.row_bytes)
     for other in planes:
         if other is not extent and other.rows == extent.rows > 1:

@@ -23,11 +23,11 @@ class FileCheck:
     """How to find damage in some of a checkpoint's files."""
 
     files: Mapping[Path, os.stat_result]  # each as it was when it was opened
-    steps: Callable[[], Sequence[Step]]  # which run on several threads, and raise CheckpointError
+    steps: Callable[[], Sequence[Step]]  # the steps run on several threads, and raise CheckpointError
 
 
 def file_checks(checkpoint: Checkpoint) -> Sequence[FileCheck]:
-    """The member is optional."""
+    """Returns the checkpoint's checks. A loader need not offer any."""
     return getattr(checkpoint, "file_checks", tuple)()
 
 

@@ -1,4 +1,4 @@
-"""Images and video on the engine's thread: their positions at admission, their embeddings when a chunk needs them."""
+"""Multimodal input on the engine's thread: M-RoPE positions at admission, and embeddings when a chunk needs them."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Protocol, runtime_checkable
@@ -15,20 +15,20 @@ from ninfer.ops.slots import RotaryShifts
 
 
 class Encoder(Protocol):
-    """Turns pixels into the embeddings of tokens."""
+    """A vision encoder, which turns pixels into the embeddings of tokens."""
 
     def encode(self, batch: Batch, pixels: np.ndarray) -> Iterator[Tensor]:
-        """A Clip's embeddings [tokens, features], some at a time. Each piece lasts until the next is asked for.
+        """Yields a Clip's embeddings [tokens, features] in pieces. Each is valid until the next is asked for.
 
         It runs before the chunk `batch` does, so it may use any scratch buffer of a prefill. Only between pieces can
         it be cancelled, or other requests' rounds run, so yield one of no tokens after each step of a long computation.
         """
 
     def sample(self) -> np.ndarray:
-        """Pixels whose encoding uses every kernel, and as much workspace as any. The plan is made from them."""
+        """Returns pixels whose encoding uses every kernel and the most workspace. The plan is made from them."""
 
     def positions(self, media: Sequence[Media]) -> np.ndarray:
-        """int32 [tokens, 3]: rotary positions up to the token after the last run. From there on they rise by one."""
+        """Returns M-RoPE positions, int32 [tokens, 3], up to the token after the last run. Later ones rise by one."""
 
 
 @runtime_checkable
@@ -36,11 +36,11 @@ class MultimodalArchitecture(Protocol):
     """An Architecture that --vision works with. Its model, and drafters that embed a prompt, call `with_media`."""
 
     def build_encoder(self, weights: Weights, max_tokens: int) -> Encoder:
-        """For clips of up to `max_tokens`."""
+        """Builds the vision encoder, for clips of up to `max_tokens`."""
 
 
 class MediaFeed:
-    """Embeddings are kept on the host, where there is room for many, and each chunk uploads the rows that it needs."""
+    """The encoder cache. Embeddings stay on the host, which has room for many, and a chunk uploads its own rows."""
 
     def __init__(self, device: Device, encoder: Encoder, shifts: RotaryShifts, features: int, cache_bytes: int) -> None:
         self.encoder = encoder
@@ -49,7 +49,7 @@ class MediaFeed:
         self._held: dict[int, dict[bytes, np.ndarray]] = {}  # by slot and digest: clips that its next chunk needs
 
     def admit(self, slot: int, media: Sequence[Media]) -> None:
-        """Sets the positions of a whole sequence. Due whenever one enters a slot, also after a pause."""
+        """Uploads a sequence's M-RoPE offsets. Call it whenever one enters a slot, also after preemption."""
         self._held.pop(slot, None)
         positions = self.encoder.positions(media) if media else np.zeros((1, 3), np.int32)
         shifts = positions - np.arange(len(positions), dtype=np.int32)[:, None]
@@ -69,17 +69,14 @@ class MediaFeed:
                 held[clip.digest] = (yield from self._encode_clip(batch, clip)) if cached is None else cached
 
     def media_embeddings(self, batch: Batch, slot: int, start: int, media: Sequence[Media]) -> MediaEmbeddings | None:
-        """For the same chunk. Whatever `encode` has not done yet is done here, and waited for."""
+        """Uploads the chunk's embeddings. Whatever `encode` has not done yet is done here, and waited for."""
         end, filled = start + batch.tokens + 1, 0
         if not (wanted := runs_of_chunk(media, start, batch.tokens)):
             return None
         for _ in self.encode(batch, slot, start, media):
             pass
-        media_embeddings, sources, held = (
-            self._media_embeddings_for(batch),
-            np.full(end - start, -1, np.int32),
-            self._held.pop(slot),
-        )
+        media_embeddings = self._media_embeddings_for(batch)
+        sources, held = np.full(end - start, -1, np.int32), self._held.pop(slot)
         for run in wanted:
             first, stop = max(start, run.start), min(end, run.start + run.tokens)
             picture: Picture = run.payload
@@ -92,7 +89,7 @@ class MediaFeed:
         return media_embeddings
 
     def dry_run(self, batch: Batch) -> MediaEmbeddings:
-        """Runs all that `media_embeddings` can for such a chunk, and gives one that replaces nothing."""
+        """Runs all that `media_embeddings` could for such a chunk. The result replaces no token's embedding."""
         for _ in self.encoder.encode(batch, self.encoder.sample()):
             pass
         media_embeddings = self._media_embeddings_for(batch)
@@ -123,5 +120,5 @@ class MediaFeed:
 
 
 def runs_of_chunk(media: Sequence[Media], start: int, count: int) -> list[Media]:
-    """Those that lie in a chunk or on the token after it, which a drafter may read."""
+    """Returns the media that lie in a chunk or on the token after it, which a drafter may read."""
     return [run for run in media if run.start <= start + count and start < run.start + run.tokens]

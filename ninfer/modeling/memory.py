@@ -1,4 +1,4 @@
-"""Memory that belongs to a sequence. Models and drafters declare it, and the engine can move all of it."""
+"""A sequence's memory: paged KV cache and fixed (recurrent) state. Plugins declare it, so the engine can move it."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.attention.kv_codec import KvCache, KvCodec
@@ -17,18 +18,18 @@ KV_PAGES = "KV cache"
 
 @attrs.frozen
 class CachedState:
-    """Fixed state that a checkpoint holds, as a ring of `rows` rows that is indexed by position."""
+    """Fixed state that a snapshot of the prefix cache holds, as a ring of `rows` rows that is indexed by position."""
 
     tensor: Tensor  # [slots, ...]
     rows: int = 1
-    stored_rows: int = 1  # a checkpoint has only the latest, as a ring of this length would hold them
+    stored_rows: int = 1  # a snapshot has only the latest, as a ring of this length would hold them
 
     @property
     def stored_bytes(self) -> int:
         return self.tensor[0].nbytes // self.rows * self.stored_rows
 
     def spans(self, slot: int, position: int) -> list[tuple[int, int]]:
-        """The (address, bytes) that a checkpoint is made of, for a slot that has consumed `position` tokens."""
+        """Returns the (address, bytes) that a snapshot is made of, for a slot that has consumed `position` tokens."""
         size = self.tensor.nbytes // self.tensor.shape[0]
         first, row_bytes = self.tensor.address + slot * size, size // self.rows
         if self.stored_rows == self.rows:
@@ -43,7 +44,7 @@ class CachedState:
 
 @attrs.define
 class SequenceMemory:
-    """Two kinds: paged rows, which grow with the sequence and can be cut anywhere, and fixed state, which cannot.
+    """Paged rows grow with the sequence and can be cut anywhere. Fixed state has one size and cannot be cut.
 
     Neither is cleared between sequences. An op that keeps state starts afresh when its span starts at position 0.
     """
@@ -54,11 +55,11 @@ class SequenceMemory:
     max_context: int
     max_width: int  # the most tokens of one sequence in a round
     codec: KvCodec
-    # What `max_width` is where rounds do not grow. Checkpoints are laid out for it, so that they open on any card.
+    # What `max_width` is where rounds do not grow. Snapshots are laid out for it, so that they open on any card.
     stored_width: int = attrs.field(default=attrs.Factory(lambda self: self.max_width, takes_self=True))
     fixed: list[Tensor] = attrs.field(factory=list)  # each [slots, ...]
     paged: list[Tensor] = attrs.field(factory=list)  # each [pages, ...]
-    cached: list[CachedState] = attrs.field(factory=list)  # those of `fixed` that a checkpoint holds
+    cached: list[CachedState] = attrs.field(factory=list)  # those of `fixed` that a snapshot holds
     # For ops that leave a round's kept tokens pending. Each brings its cached state up to the start of the batch's
     # one span. It runs between the halves of a round, so it may use no scratch buffer.
     folds: list[Callable[[Batch], None]] = attrs.field(factory=list)
@@ -69,33 +70,33 @@ class SequenceMemory:
 
     @property
     def state_pages(self) -> int:
-        """What a checkpoint takes beside its full pages: the cached state, and the page that is partly filled."""
-        return 1 + -(-sum(state.stored_bytes for state in self.cached) // self.page_bytes) if self.paged else 0
+        """Counts a snapshot's pages beside the full ones: the cached state, and the page that is partly filled."""
+        return 1 + ceil_div(sum(state.stored_bytes for state in self.cached), self.page_bytes) if self.paged else 0
 
     def state(self, shape: tuple[int, ...], dtype: DTypeLike, *, cached: bool = True) -> Tensor:
-        """Fixed state: [slots, *shape]. If `cached`, it follows from the tokens alone and others may resume from it."""
+        """Allocates fixed state [slots, *shape]. `cached` state follows from the tokens alone, so snapshots hold it."""
         self.fixed.append(self.device.allocate(STATE, (self.slots, *shape), dtype))
         if cached:
             self.cached.append(CachedState(self.fixed[-1]))
         return self.fixed[-1]
 
     def ring(self, kept: int, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Cached state [slots, rows, *shape], indexed by position % rows: a round's tokens and `kept` before them."""
+        """Allocates a cached ring [slots, rows, *shape], by position % rows, for a round's tokens and `kept` more."""
         ring = self.state((self.max_width + kept, *shape), dtype, cached=False)
         self.cached.append(CachedState(ring, ring.shape[1], self.stored_width + kept))
         return ring
 
     def kv_cache(self, heads: int, head_dim: int, window: int = 0, codec: KvCodec | None = None) -> KvCache:
-        """One attention layer's cache, by default in the codec of --kv-dtype.
+        """Allocates one attention layer's KV cache, by default in the codec of --kv-dtype.
 
         With a window it is a fixed ring, for drafters. A chunk of a prompt may be stored there, but `Attention` refuses
-        to attend with more tokens than the ring has room for. A model's sliding layers take a paged cache.
+        to attend with more tokens than the ring has room for. A model's sliding-window layers take a paged cache.
         """
         codec = codec or self.codec
         page = heads, KvCache.page_bytes(codec, head_dim)
         if not window:
             self.paged.append(self.device.allocate(KV_PAGES, (self.pages, *page), np.uint8))
             return KvCache(self.paged[-1], codec, head_dim)
-        ring_pages = -(-min(window + self.max_width, self.max_context) // PAGE_TOKENS)
+        ring_pages = ceil_div(min(window + self.max_width, self.max_context), PAGE_TOKENS)
         ring = self.state((ring_pages, *page), np.uint8)
         return KvCache(ring.view((self.slots * ring_pages, *page)), codec, head_dim, ring_pages)

@@ -1,4 +1,4 @@
-"""The one layer that every model and drafter so far has in common, down to the names of its tensors."""
+"""The SwiGLU MLP, which every built-in model and drafter shares, down to the names of its tensors."""
 
 from ninfer.modeling.binder import Weights
 from ninfer.ops.batch import Batch

@@ -1,4 +1,4 @@
-"""Rotary positions as a config describes them: plain, or stretched over a longer context by Llama 3's rule or YaRN."""
+"""RoPE frequencies from a model's config: plain, or with Llama 3 or YaRN scaling for a longer context."""
 
 import math
 
@@ -8,7 +8,7 @@ import numpy as np
 from ninfer.modeling.config import UNSCALED_ROPE_KEYS, ConfigReader
 from ninfer.ops.attention.op import rotary_frequencies
 
-_MOST_POSITIONS = 1 << 24  # that float32 tells apart
+_MOST_POSITIONS = 1 << 24  # float32 cannot tell later positions apart
 _KNOWN_KEYS = {
     *(*UNSCALED_ROPE_KEYS, "rope_type", "type", "factor", "original_max_position_embeddings"),
     *("low_freq_factor", "high_freq_factor"),
@@ -26,7 +26,7 @@ class Rotary:
 
     @classmethod
     def read(cls, config: ConfigReader, head_dim: int, turned_share: float = 1.0) -> "Rotary":
-        """`turned_share` is how much of a head turns where the config does not say."""
+        """`turned_share` is the default for the config's partial_rotary_factor."""
         rope, max_context = config.rope("default", "llama3", "yarn"), config.count("max_position_embeddings")
         for key in sorted(rope.values.keys() - _KNOWN_KEYS):
             if rope.values[key] is not None:
@@ -72,7 +72,7 @@ class Rotary:
         stretched = min(int(trained * factor), _MOST_POSITIONS)
         return Rotary(frequencies, rope.number("attention_factor", gain), max(self.max_context, stretched))
 
-    def _slowed(self, factor: float, shares: np.ndarray) -> np.ndarray:
-        """Long waves (a share of 1 or more) are slowed by `factor`, short ones (0 or less) kept, the rest blended."""
-        shares = np.clip(shares, 0, 1)
-        return (self.frequencies * (1 - shares + shares / factor)).astype(np.float32)
+    def _slowed(self, factor: float, ramp: np.ndarray) -> np.ndarray:
+        """Divides low frequencies (ramp 1 or more) by `factor`, keeps high ones (0 or less), and blends the rest."""
+        ramp = np.clip(ramp, 0, 1)
+        return (self.frequencies * (1 - ramp + ramp / factor)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""How a plugin has `ninfer check` run its ops."""
+"""The tiny test models through which `ninfer check` runs a plugin's ops."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import attrs
 
 @attrs.frozen
 class Specimen:
-    """A model with random weights, which is run on the user's device and on the NumPy definitions, and compared.
+    """A tiny model with random weights. The user's device must match the NumPy reference implementation on it.
 
     It should be a few layers deep, or rounding adds up, and small enough for NumPy.
     """
@@ -17,4 +17,6 @@ class Specimen:
     config: Mapping[str, Any] | str  # or the name of the specimen whose model it shares
     options: Mapping[str, Any] = attrs.field(factory=dict)  # engine options, such as "spec"
     drafter_config: Mapping[str, Any] | None = None  # of the checkpoint that --draft-model is to name
-    near_ties: float = 0.0  # the share of tokens that may differ, where rounding can tip a choice such as an expert's
+    near_ties: float = (
+        0.0  # the fraction of tokens that may differ, where rounding can tip a choice such as MoE routing
+    )

@@ -1,4 +1,4 @@
-"""Which of the tensors and config keys that nothing took would have changed a model's mathematics."""
+"""Decides which unused tensors and config keys would have changed a model's mathematics."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -23,14 +23,14 @@ _MATHEMATICS = {
     *("act", "activation", "swiglu", "qk", "residual", "scoring", "rotation", "hadamard", "spinquant", "transform"),
 }
 _OF_TRAINING = {"dropout", "pdrop", "loss", "init", "initializer", "grad", "gradient", "checkpointing", "lr", "fp"}
-# Every model needs some base, so a plugin that reads none has its own. The others change no text's logits.
+# Every model needs some RoPE base, so a plugin that reads none has its own. The others change no text's logits.
 _INERT_KEYS = {"rope_theta", "mrope_section", "mrope_interleaved", "max_window_layers", "use_sliding_window"}
 _OTHERS_SECTIONS = ("quantization_config", "compression_config", "drafters")  # the loader's; drafts change no output
 _PLAIN_VALUES = ("default", "silu", "swish", "rmsnorm", "rms_norm", "rope")
 
 
 def unused_tensors(names: Iterable[str], taken: Collection[str], drafters: Collection[str]) -> list[str]:
-    """Those of the parts that something was taken from. A drafter or a vision tower may be left out whole."""
+    """Returns the unused tensors of the parts that are in use. A drafter or a vision tower may be left out whole."""
 
     def part_of(name: str) -> str | None:
         for word in name.split("."):
@@ -45,7 +45,7 @@ def unused_tensors(names: Iterable[str], taken: Collection[str], drafters: Colle
 
 
 def unused_keys(config: WatchedConfig, max_context: int) -> Iterator[tuple[str, Any]]:
-    """Each key with its value, also in the sections that were read from."""
+    """Yields each unread key that matters, with its value. It also looks in the sections that were read from."""
     sections = {key: each for key, each in config.stored.items() if type(each) is WatchedConfig}
     opened = {key: each for key, each in sections.items() if each.read and key not in _OTHERS_SECTIONS}
     for key, value in config.stored.items():
@@ -76,7 +76,7 @@ def _matters(key: str, value: Any, siblings: Mapping[str, Any], max_context: int
 
 
 def _is_plain(value: Any) -> bool:
-    """Off, a factor of one, or what a model does that lacks the key."""
+    """Whether a value is off, a factor of one, or the behaviour of a model that lacks the key."""
     return not value or value in _PLAIN_VALUES or (value == 1 and value is not True)
 
 

@@ -1,4 +1,4 @@
-"""What a plugin that writes model files is given."""
+"""The interface of the plugins that write model files for `ninfer convert`."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -24,7 +24,7 @@ class Conversion:
     verify: Callable[[Callable[[int, int], None]], None]  # finds damage in the sources, and reports its progress
 
     def format_for(self, tensor: str, role: str, in_drafter: bool) -> str | None:
-        """What loading with the same --weights would choose for a matrix. None keeps it as stored."""
+        """Returns the format that loading with the same --weights would give a matrix. None keeps it as stored."""
         placement = Placement.of(tensor, self.checkpoint.config, self.architecture, role, in_drafter)
         return self.scheme.format_for(placement) if self.scheme else None
 
@@ -64,4 +64,4 @@ class WeightWriter(Protocol):
         """How the names of its files end, such as ".ninfer"."""
 
     def write(self, conversion: Conversion, path: Path, progress: Callable[[int, int], None]) -> None:
-        """Whatever is at `path` stays until the new file is whole, and a failure leaves nothing behind."""
+        """Writes atomically: what is at `path` stays until the new file is whole, and a failure leaves nothing."""

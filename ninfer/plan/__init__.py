@@ -1,4 +1,4 @@
-"""From what was asked for to what will be resident: the chosen plugins and every allocation, frozen."""
+"""Memory planning: resolves the options into a frozen plan of the chosen plugins and every allocation."""
 
 import logging
 import math
@@ -32,20 +32,20 @@ __all__ = [
 log = logging.getLogger("ninfer")
 
 # Weights are dequantised once for each chunk, so the longer one is faster. It takes the 27B half a GiB more workspace.
-# The card's size decides and not what is free, because a prompt's cuts can change its tokens at a near tie.
+# The card's size decides and not what is free, because a prompt's chunk boundaries can change its tokens at a near tie.
 _PREFILL_CHUNK, _ROOMY_PREFILL_CHUNK, _ROOMY_BYTES = 2048, 4096, 40 << 30
 # The CPU's kernels give the same bits for any chunks, and longer ones would only take memory and delay other requests.
 _NATIVE_PREFILL_CHUNK = 256
 
 
 def find_card(options: Options) -> Card | None:
-    """The GPU to run on, or None for the CPU."""
+    """Returns the GPU to run on, or None for the CPU."""
     card = None if isinstance(options.device, str) else find_gpu(options.device)
     return card.portable() if card and options.portable_kernels else card
 
 
 def resolve(options: Options, card: Card | None, registry: Registry, *, scoring: bool = False) -> ResidencyPlan:
-    """Reads headers only, and needs no GPU: it builds the engine on a device that only takes notes.
+    """Makes the plan by a dry run of the engine, which records allocations. It reads only headers, and needs no GPU.
 
     With `scoring`, the plan also has the kernels and the workspace of `ModelRunner.losses`.
     """

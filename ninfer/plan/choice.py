@@ -70,7 +70,7 @@ def choose(options: Options, registry: Registry) -> ModelSpec:
 
 
 def conversion_of(registry: Registry, model: str, draft_model: str | None = None, **options: Any) -> Conversion:
-    """What a writer is given to convert the model with these options."""
+    """Returns what a writer plugin needs to convert the model with these options."""
     chosen = choose(Options.from_keywords(model, options, registry.options), registry)
     if isinstance(chosen.checkpoint, Preset):
         raise chosen.checkpoint.has_no_weights()
@@ -102,7 +102,7 @@ def format_switches(registry: Registry) -> list[FormatSwitch]:
 
 
 def _max_context(options: Options, info: ModelInfo) -> int:
-    """Where memory is to decide, this is only a size at which to measure."""
+    """Where free memory is to decide the context, the result is only a size at which to measure."""
     for flag, tokens in (("--max-context", options.max_context), ("--fit-context", options.fit_context)):
         if isinstance(tokens, int) and tokens > info.max_context:
             raise OptionError(f"{flag} {tokens} is beyond the {info.max_context} tokens of {info.name}")

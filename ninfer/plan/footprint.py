@@ -1,9 +1,10 @@
-"""The memory that a model_spec takes, found by running the engine on a dry device."""
+"""Measures the memory that a ModelSpec takes, by running the engine on a device that only records allocations."""
 
 import functools
 
 import attrs
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
 from ninfer.devices.device import ALIGNMENT, WORKSPACE
 from ninfer.devices.dry import DryDevice
@@ -21,7 +22,7 @@ _PROBE_PAGES = 64  # by which a context is lengthened, to see how the memory gro
 
 @attrs.frozen
 class Footprint:
-    """Memory grows in step with the context, once that exceeds the prefill chunk and any drafter's window.
+    """Memory grows linearly with the context, once that exceeds the prefill chunk and any drafter's window.
 
     So one footprint predicts all others of at least that context, and overestimates the shorter ones.
     """
@@ -30,7 +31,7 @@ class Footprint:
     device: DryDevice
     loaded_model: LoadedModel
     allocations: dict[str, int]  # purpose -> bytes
-    like: "Footprint | None" = None  # from which it was estimated
+    like: "Footprint | None" = None  # the footprint that it was estimated from
 
     @property
     def total_bytes(self) -> int:
@@ -38,7 +39,7 @@ class Footprint:
 
     @property
     def sequence_bytes(self) -> int:
-        """The KV pool and the slots' states."""
+        """The bytes of the KV pool and of the slots' states."""
         return self.allocations.get(KV_PAGES, 0) + self.allocations.get(STATE, 0)
 
     @property
@@ -53,23 +54,21 @@ class Footprint:
         return (memory.slots - 1) * (sum(state[0].nbytes for state in memory.fixed) + pages_for_one * self.page_bytes)
 
     def largest_context(self, memory_bytes: int) -> int:
-        """With a KV pool that holds one such request. 0 if none fits."""
+        """Returns the longest context that fits with a KV pool for one such request, or 0 if none does."""
         room = self._room_for_pages(memory_bytes) + self._state_per_page * (self.model_spec.max_context // PAGE_TOKENS)
         pages = room // (self.page_bytes + self._state_per_page)
         return max(0, min(pages * PAGE_TOKENS, self.model_spec.info.max_context))
 
     def largest_pool(self, memory_bytes: int) -> int:
-        """In pages, at the model_spec's context, and at most what its requests could use and as much for the cache."""
-        most = self.loaded_model.memory.slots * pages_for(self.model_spec.max_context)
-        if not self.model_spec.options.no_prefix_reuse and self.loaded_model.memory.paged:
-            most = (
-                2 * most
-                + self.loaded_model.memory.slots * _STATES_OF_A_CONVERSATION * self.loaded_model.memory.state_pages
-            )
+        """Returns the most KV pages that fit, up to what the requests could use and as much again for the cache."""
+        memory = self.loaded_model.memory
+        most = memory.slots * pages_for(self.model_spec.max_context)
+        if not self.model_spec.options.no_prefix_reuse and memory.paged:
+            most = 2 * most + memory.slots * _STATES_OF_A_CONVERSATION * memory.state_pages
         return min(self.pages_within(memory_bytes), most)
 
     def pages_within(self, memory_bytes: int) -> int:
-        """The pool that would fill this memory, at the model_spec's context."""
+        """Returns how many KV pages would fill this memory, with the context unchanged."""
         return max(0, self._room_for_pages(memory_bytes) // max(self.page_bytes, 1))
 
     @functools.cached_property
@@ -78,11 +77,11 @@ class Footprint:
         if self.like:
             return self.like._state_per_page
         longer = attrs.evolve(self.model_spec, max_context=self.model_spec.max_context + _PROBE_PAGES * PAGE_TOKENS)
-        return -(-(estimate(longer, self).total_bytes - self.total_bytes) // _PROBE_PAGES)
+        return ceil_div(estimate(longer, self).total_bytes - self.total_bytes, _PROBE_PAGES)
 
     def _room_for_pages(self, memory_bytes: int) -> int:
         memory = self.loaded_model.memory
-        padding = ALIGNMENT * (len(memory.paged) + len(memory.fixed) + 1)  # that other sizes may be rounded up by
+        padding = ALIGNMENT * (len(memory.paged) + len(memory.fixed) + 1)  # alignment may add this at other sizes
         return memory_bytes - self.total_bytes + self.model_spec.pages * self.page_bytes - padding
 
 
@@ -96,7 +95,7 @@ def dry_run(model_spec: ModelSpec, card: Card | None) -> Footprint:
 
 
 def estimate(model_spec: ModelSpec, like: Footprint) -> Footprint:
-    """Much quicker than `dry_run`, for a model_spec that runs the same passes as another: it only binds.
+    """Measures a spec that runs the same passes as `like`. It only binds, so it is much quicker than `dry_run`.
 
     The result predicts other contexts by the growth of `like`.
     """

@@ -34,7 +34,7 @@ def start(plan: ResidencyPlan, vocabulary: Vocabulary | None, progress: Progress
 
 
 def run(plan: ResidencyPlan, runner: ModelRunner) -> EngineThread:
-    """What `start` does after `load`: it opens the context cache and starts the thread."""
+    """Opens the prefix cache and starts the engine's thread. This is the second half of `start`."""
     try:
         return EngineThread(runner, plan.options, plan.cache)
     except BaseException:
@@ -49,7 +49,7 @@ def open_device(plan: ResidencyPlan) -> Device:
 def load(
     plan: ResidencyPlan, device: Device, vocabulary: Vocabulary | None, progress: Progress | None = None
 ) -> ModelRunner:
-    """What `start` does before it starts the thread, on any device of the plan's card. Tests and tools use it."""
+    """Compiles, loads and warms up, on any device that matches the plan's card. This is the first half of `start`."""
     report = progress or (lambda stage, done, total: None)
     try:
         device.compile(plan.programs, functools.partial(report, "compiling kernels"))

@@ -29,15 +29,15 @@ class ResidencyPlan:
     options: Options
     card: Card | None  # None is the CPU
     c_compiler: CCompiler | None  # for the CPU's kernels; without one it runs NumPy
-    memory_bytes: int  # that the card, or the host, has free; --max-gpu-mib at most
+    memory_bytes: int  # free on the card or the host, and at most --max-gpu-mib
     model_name: str
     max_context: int
     kv_capacity: int  # tokens
     plugins: Mapping[str, str]  # kind -> what was chosen
     allocations: Mapping[str, int]  # purpose -> bytes
     host_bytes: int  # of weights that a GPU reads from pinned RAM; no part of `allocations`
-    paused_bytes: int  # the most host memory that paused requests can come to hold
-    host_context_bytes: int  # RAM for the context cache, pinned if there is a GPU
+    paused_bytes: int  # the most host memory that preempted requests can come to hold
+    host_context_bytes: int  # RAM for the prefix cache, pinned if there is a GPU
     model_spec: ModelSpec
     cache: CacheSetup
     scratch_bytes: Mapping[str, int]  # name of a scratch buffer -> its largest use
@@ -66,7 +66,7 @@ class ResidencyPlan:
 
     @functools.cached_property
     def fit_report(self) -> FitReport:
-        """What else would fit. The first use takes a second or two for a large model."""
+        """Tells what else would fit. The first use takes a second or two for a large model."""
         return fit_report(self.model_spec, self._alternatives, self.card, self.memory_bytes)
 
     def as_loaded(self, loaded_model: LoadedModel) -> "ResidencyPlan":

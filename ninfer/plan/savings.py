@@ -1,4 +1,4 @@
-"""What else would fit: the largest context, and what each flag that saves memory would make of it."""
+"""Finds what else would fit: the largest context, and how much each memory-saving flag would add to it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -27,7 +27,7 @@ class MemorySaving:
 
 @attrs.frozen
 class FitReport:
-    """Sizes in tokens, which leave no memory to spare. 0 means that nothing fits."""
+    """The sizes are in tokens, and leave no memory to spare. 0 means that nothing fits."""
 
     largest_context: int
     largest_kv_capacity: int  # at the plan's context
@@ -49,7 +49,7 @@ class Alternative:
 
 
 def alternatives(model_spec: ModelSpec, registry: Registry) -> Iterator[Alternative]:
-    """Every single change that might save memory. Plugins' schemes, switches and codecs are among them."""
+    """Yields every single change that might save memory. Plugins' schemes, switches and codecs are among them."""
 
     def with_options(**changes: Any) -> ModelSpec:
         return attrs.evolve(model_spec, options=attrs.evolve(model_spec.options, **changes))
@@ -98,7 +98,7 @@ def _largest_context(footprint: Footprint, at_length: Footprint, memory_bytes: i
 
 
 def _at_length(footprint: Footprint, like: Footprint | None = None) -> Footprint:
-    """At a context from which memory grows evenly, so that longer ones can be predicted."""
+    """Measures again at a context from which memory grows linearly, so that longer ones can be predicted."""
     model_spec = footprint.model_spec
     context = min(DEFAULT_CONTEXT, model_spec.info.max_context)
     if model_spec.max_context >= context:

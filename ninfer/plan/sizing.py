@@ -1,4 +1,4 @@
-"""Settles the sizes that are left to the memory: "auto", a pool given in bytes, and what --fit-context may lower."""
+"""Chooses the sizes that depend on free memory: "auto", a pool given in bytes, and what --fit-context may lower."""
 
 import math
 
@@ -12,14 +12,14 @@ from ninfer.plan.choice import wants_most_context
 from ninfer.plan.footprint import Footprint, dry_run
 
 _MIB = 1 << 20
-_LEAST_AUTO_CONTEXT = 2048  # for which "auto" goes into the headroom
+_LEAST_AUTO_CONTEXT = 2048  # "auto" uses the headroom to reach this context
 # Each token of a round's width takes state in every slot: 6.5 MiB for Qwen3.8-27B, for which this is 2% of the memory.
 _BYTES_PER_GROWN_TOKEN = 320 << 20
 _NOMINAL_HOST_BYTES = 24 << 30
 
 
 def grown_width(model_spec: ModelSpec, card: Card | None) -> int:
-    """How wide rounds may grow where no flag says: a power of two."""
+    """Returns how wide speculative rounds may grow where no flag fixes that. It is a power of two, or 0."""
     options = model_spec.options
     if options.draft_tokens or options.kv_cache_mib:  # that budget is for states too, and the KV pool has the rest
         return 0
@@ -31,7 +31,7 @@ def grown_width(model_spec: ModelSpec, card: Card | None) -> int:
 
 
 def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Footprint:
-    """`memory_bytes` is as much of `free_bytes` as the engine may take.
+    """Resizes the context and the KV pool. `memory_bytes` is as much of `free_bytes` as the engine may take.
 
     The result may still be too large, if the least that the options allow is.
     """
@@ -53,8 +53,8 @@ def fit_memory(footprint: Footprint, memory_bytes: int, free_bytes: int) -> Foot
     pages, limit = footprint.model_spec.pages, with_headroom if fills else memory_bytes
     if options.kv_capacity == "auto" and not options.kv_cache_mib:
         pages, limit = footprint.largest_pool(with_headroom), with_headroom
-    with_checkpoints = pages + options.gpu_checkpoints * footprint.loaded_model.memory.state_pages
-    pages = max(pages, min(with_checkpoints, footprint.pages_within(limit)))
+    with_snapshots = pages + options.gpu_checkpoints * footprint.loaded_model.memory.state_pages
+    pages = max(pages, min(with_snapshots, footprint.pages_within(limit)))
     return _resized(footprint, footprint.model_spec.max_context, pages)
 
 
@@ -85,7 +85,7 @@ def _within_budget(footprint: Footprint, mebibytes: float) -> Footprint:
 
 
 def _resized(footprint: Footprint, max_context: int, pages: int = 0) -> Footprint:
-    """The pool always holds one request whole."""
+    """Measures again at these sizes. The pool always holds one request whole."""
     model_spec, pages = footprint.model_spec, max(pages, pages_for(max_context))
     if (max_context, pages) == (model_spec.max_context, model_spec.pages):
         return footprint

@@ -1,4 +1,4 @@
-"""What the cache's options come to in pages."""
+"""Turns the prefix cache's options into the size of its RAM tier, in pages."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Resumes sequences from checkpoints and takes new ones. Bookkeeping only: a PageCopier has the bytes."""
+"""Prefix caching for each request: resumes it from a snapshot, and takes new ones. A PageCopier moves the bytes."""
 
 import bisect
 import itertools
@@ -12,34 +12,34 @@ from ninfer.devices.copier import Transfer
 from ninfer.engine.cache.disk_tier import DiskTier
 from ninfer.engine.cache.memory_tiers import MemoryTiers
 from ninfer.engine.cache.page_copier import InRam, InSlot, OnGpu
-from ninfer.engine.cache.snapshot_plan import LEAST_GAIN, SnapshotPlan, place
+from ninfer.engine.cache.snapshot_plan import LEAST_GAIN, SnapshotPlan, plan_snapshots
 from ninfer.engine.cache.tree import KEY, Match, Node, Snapshot, shared_tokens
 from ninfer.engine.scheduler import Scheduler, Sequence
 from ninfer.messages import Reuse
 from ninfer.ops.slots import PAGE_TOKENS
 
-_LEAST_REPLY_GAIN = 16  # tokens since the last checkpoint that are worth another at a reply's end
+_LEAST_REPLY_GAIN = 16  # a reply's end gets a snapshot if it lies this many tokens past the last one
 
 
 @attrs.define(eq=False, kw_only=True)
 class CacheState:
     """The prefix cache's part of a request."""
 
-    keys: bytes = b""  # of its prompt; empty if it is to pass the cache by
+    keys: bytes = b""  # the prompt's cache keys; empty if the request bypasses the cache
     boundaries: tuple[int, ...] = ()  # these two are as in Job
     turns: tuple[int, ...] = ()
-    placement: SnapshotPlan = attrs.field(factory=lambda: SnapshotPlan([], {}))
+    plan: SnapshotPlan = attrs.field(factory=lambda: SnapshotPlan([], {}))
     leased: list[Node] = attrs.field(factory=list)  # the nodes whose pages it has borrowed
-    checkpoints: list[Snapshot] = attrs.field(factory=list)  # that it resumed from or took, the deepest last
-    awaits: tuple["Cacheable", int] | None = None  # another that is to take a checkpoint for it, and where
-    arrival: Transfer | None = None  # brings its prefix from RAM
-    recalled: Snapshot | None = None  # from disk, for its sake
-    recall_deadline: float | None = None
+    snapshots: list[Snapshot] = attrs.field(factory=list)  # those that it resumed from or took, the deepest last
+    awaits: tuple["Cacheable", int] | None = None  # the request that will snapshot a shared prefix, and where
+    load: Transfer | None = None  # the copy of its prefix from RAM, while that is in flight
+    prefetched: Snapshot | None = None  # the snapshot that is read from disk for it
+    prefetch_deadline: float | None = None
     reuse: Reuse = attrs.field(factory=Reuse)
 
     @property
     def saved_until(self) -> int:
-        return self.checkpoints[-1].position if self.checkpoints else 0
+        return self.snapshots[-1].position if self.snapshots else 0
 
 
 class Cacheable(Protocol):
@@ -53,7 +53,7 @@ class Cacheable(Protocol):
 
 
 class ContextCache:
-    """Used by the engine's thread alone."""
+    """Only the engine's thread may use the cache."""
 
     def __init__(
         self,
@@ -69,18 +69,18 @@ class ContextCache:
     # Before a request runs
 
     def share_prefill(self, request: Cacheable, others: Iterable[Cacheable]) -> None:
-        """Has a request that is yet to start wait for a running one that is about to prefill the same text."""
+        """Makes a waiting request wait for a running one that is about to prefill the same prefix, so it runs once."""
         cached = request.cache
         for other in others:
-            position = other.cache.placement.branch_point(shared_tokens(cached.keys, other.cache.keys))
+            position = other.cache.plan.branch_point(shared_tokens(cached.keys, other.cache.keys))
             if position > max(other.sequence.prefilled, cached.awaits[1] if cached.awaits else 0):
                 best = self._best(self.tiers.tree.match(cached.keys))
                 if position - (best.position if best else 0) >= LEAST_GAIN:
-                    other.cache.placement.checkpoints[position] = False
+                    other.cache.plan.snapshots[position] = False
                     cached.awaits = other, position
 
-    def is_held_up(self, request: Cacheable) -> bool:
-        """Whether a better prefix is on its way, from a neighbour or from disk. Others may go first meanwhile."""
+    def waits_for_prefix(self, request: Cacheable) -> bool:
+        """Returns whether a longer prefix is coming from another request or from disk. Others may overtake it."""
         cached = request.cache
         if cached.awaits:
             other, position = cached.awaits
@@ -89,16 +89,16 @@ class ContextCache:
             cached.awaits = None
         if not (self.disk_tier and cached.keys):
             return False
-        cached.recall_deadline = cached.recall_deadline or time.monotonic() + self.disk_tier.policy.restore_seconds
-        if time.monotonic() >= cached.recall_deadline:
+        cached.prefetch_deadline = cached.prefetch_deadline or time.monotonic() + self.disk_tier.policy.restore_seconds
+        if time.monotonic() >= cached.prefetch_deadline:
             return False
-        if cached.recalled and self.disk_tier.is_busy and not self.tiers.in_memory(cached.recalled):
+        if cached.prefetched and self.disk_tier.is_busy and not self.tiers.in_memory(cached.prefetched):
             return True
-        known = reversed(self.tiers.tree.match(cached.keys).checkpoints)
+        known = reversed(self.tiers.tree.match(cached.keys).snapshots)
         deeper = itertools.takewhile(lambda each: not self.tiers.in_memory(each), known)
-        recalled = self.disk_tier.recall(deeper)
-        cached.recalled = recalled or cached.recalled
-        return recalled is not None
+        prefetched = self.disk_tier.prefetch(deeper)
+        cached.prefetched = prefetched or cached.prefetched
+        return prefetched is not None
 
     def admit(self, request: Cacheable) -> bool:
         """Gives a new request a slot, pages and the longest prefix that is in memory, if there is room."""
@@ -114,88 +114,88 @@ class ContextCache:
                 self._gpu.release([*pages, *state])
                 self._ram.release(in_ram)
                 return False
-            # Only the origin's state is in its way. Once that is in the slot, it can have those pages too.
+            # Only the pages of the snapshot's state are missing. The request can take them once that is in its slot.
             self.tiers.make_room(1)
             scheduler.allocate(request, borrowed, len(borrowed) + 1)
         cached.leased = pages
         if origin:
-            tier = "disk" if origin is cached.recalled else "gpu" if state else "ram"
+            tier = "disk" if origin is cached.prefetched else "gpu" if state else "ram"
             self._restore(request, origin)
             self._gpu.release(state)
             self._ram.release(in_ram)
             scheduler.can_grow()
             scheduler.grow(request)
         if cached.keys:
-            self._plan(request, match, origin)
+            self._plan_prefill(request, match, origin)
         cached.reuse = Reuse(request.sequence.prefilled, tier, match.agreed if match.diverged else None)
         return True
 
     def _best(self, match: Match) -> Snapshot | None:
-        in_memory = (each for each in reversed(match.checkpoints) if self.tiers.in_memory(each))
+        in_memory = (each for each in reversed(match.snapshots) if self.tiers.in_memory(each))
         return next(in_memory, None)
 
     def _restore(self, request: Cacheable, origin: Snapshot) -> None:
         sequence, cached = request.sequence, request.cache
-        sequence.prefilled, cached.checkpoints = origin.position, [origin]
+        sequence.prefilled, cached.snapshots = origin.position, [origin]
         *pages, _ = origin.path()
         state = _state_of(sequence, origin.position)
-        if origin in self._gpu.checkpoints:
+        if origin in self._gpu.snapshots:
             self._page_copier.copy(state, OnGpu(self._gpu.pages[origin]))
-            cached.arrival = self.tiers.pending(pages)  # a neighbour may still be fetching some of them
+            cached.load = self.tiers.pending(pages)  # a neighbour may still be fetching some of them
         else:
             missing = self._donate(request, pages)
             on_gpu, in_ram = ([tier.pages[node][0] for node in missing] for tier in (self._gpu, self._ram))
             pairs = (OnGpu(on_gpu), InRam(in_ram)), (state, InRam(self._ram.pages[origin]))
-            cached.arrival = self.tiers.fetch([*missing, origin], *pairs)
-        sequence.is_loading = cached.arrival is not None
+            cached.load = self.tiers.fetch([*missing, origin], *pairs)
+        sequence.is_loading = cached.load is not None
 
-    def _plan(self, request: Cacheable, match: Match, origin: Snapshot | None) -> None:
-        """Also judges the checkpoints on its path anew. Those that the conversation has left behind become spare."""
+    def _plan_prefill(self, request: Cacheable, match: Match, origin: Snapshot | None) -> None:
+        """Plans the chunks and snapshots. Matched snapshots that the conversation has left behind become spare."""
         sequence, cached = request.sequence, request.cache
         self.tiers.now += 1
-        # A boundary that was close to an earlier checkpoint got none of its own, and that one stands in for it.
-        positions = [checkpoint.position for checkpoint in match.checkpoints]
+        # A boundary that was close to an earlier snapshot got none of its own, and that one stands in for it.
+        positions = [snapshot.position for snapshot in match.snapshots]
         wanted = {bisect.bisect_left(positions, boundary) - 1 for boundary in cached.boundaries}
         fallback = None
-        for index, checkpoint in enumerate(match.checkpoints):
-            checkpoint.fallback, fallback = fallback, checkpoint
-            if checkpoint is origin or index in wanted:
-                self._renew(checkpoint)
-            elif checkpoint.position < sequence.prefilled:
-                checkpoint.spare = True
+        for index, snapshot in enumerate(match.snapshots):
+            snapshot.fallback, fallback = fallback, snapshot
+            if snapshot is origin or index in wanted:
+                self._renew(snapshot)
+            elif snapshot.position < sequence.prefilled:
+                snapshot.spare = True
         sizes = self._scheduler.prefill_chunk, self._most_spares
-        placement = place(sequence.prompt_length, sequence.prefilled, cached.boundaries, cached.turns, *sizes)
-        if (branch := placement.branch_point(match.agreed)) - sequence.prefilled >= LEAST_GAIN:
-            placement.checkpoints[branch] = False
-        cached.placement, sequence.cuts = placement, placement.cuts
+        plan = plan_snapshots(sequence.prompt_length, sequence.prefilled, cached.boundaries, cached.turns, *sizes)
+        if (branch := plan.branch_point(match.agreed)) - sequence.prefilled >= LEAST_GAIN:
+            plan.snapshots[branch] = False
+        cached.plan, sequence.cuts = plan, plan.cuts
 
-    def _renew(self, checkpoint: Snapshot) -> None:
-        checkpoint.spare = False
-        self.tiers.touch(checkpoint)
+    def _renew(self, snapshot: Snapshot) -> None:
+        snapshot.spare = False
+        self.tiers.touch(snapshot)
         if self.disk_tier:
-            self.disk_tier.touch(checkpoint)
+            self.disk_tier.touch(snapshot)
 
     # While it runs
 
     def finish_load(self, request: Cacheable, at_once: bool) -> None:
-        """Lets a request run if its prefix has arrived. `at_once` has the device wait for that instead."""
+        """Lets a request run if its prefix has arrived. With `at_once`, the device waits for the copy instead."""
         cached = request.cache
-        if cached.arrival and (at_once or cached.arrival.done()):
-            cached.arrival.join()
-            cached.arrival, request.sequence.is_loading = None, False
+        if cached.load and (at_once or cached.load.done()):
+            cached.load.join()
+            cached.load, request.sequence.is_loading = None, False
 
     def after_chunk(self, request: Cacheable) -> None:
-        if (spare := request.cache.placement.checkpoints.get(request.sequence.prefilled)) is not None:
+        if (spare := request.cache.plan.snapshots.get(request.sequence.prefilled)) is not None:
             self.take(request, request.cache.keys[: (request.sequence.prefilled + 1) * KEY.itemsize], spare)
 
     def write_back(self) -> None:
-        """To be called after each step. New checkpoints go to RAM, unless that would delay their first token."""
+        """Copies new snapshots to RAM after each step, unless that would delay their request's first token."""
         about_to_answer = (
             each
             for each in self._scheduler.running
             if not each.sequence.output_length and each.sequence.unprefilled <= self._scheduler.prefill_chunk
         )
-        self.tiers.write_back(but={checkpoint for each in about_to_answer for checkpoint in each.cache.checkpoints})
+        self.tiers.write_back(but={snapshot for each in about_to_answer for snapshot in each.cache.snapshots})
 
     def before_cancel(self, request: Cacheable) -> None:
         """Keeps the part of a prompt that has been prefilled, since clients that time out try again."""
@@ -207,24 +207,24 @@ class ContextCache:
         return bool(request.cache.keys) and request.sequence.length - 1 - request.cache.saved_until >= _LEAST_REPLY_GAIN
 
     def take(self, request: Cacheable, keys: bytes, spare: bool = False) -> None:
-        """A checkpoint of a request that has consumed all of `keys` but the last, where a tier has room for it."""
-        checkpoint = self.tiers.tree.insert(keys)
-        is_new = not checkpoint.copies
-        checkpoint.spare = spare and (is_new or checkpoint.spare)
-        checkpoint.fallback = checkpoint.fallback or next(reversed(request.cache.checkpoints), None)
-        self.tiers.touch(checkpoint)
-        request.cache.checkpoints.append(checkpoint)
+        """Snapshots a request that has consumed all of `keys` but the last, if a tier has room."""
+        snapshot = self.tiers.tree.insert(keys)
+        is_new = not snapshot.copies
+        snapshot.spare = spare and (is_new or snapshot.spare)
+        snapshot.fallback = snapshot.fallback or next(reversed(request.cache.snapshots), None)
+        self.tiers.touch(snapshot)
+        request.cache.snapshots.append(snapshot)
         try:
-            if not self.tiers.in_memory(checkpoint):
-                self._donate(request, checkpoint.path()[:-1])
-                self.tiers.store(checkpoint, _state_of(request.sequence, checkpoint.position))
+            if not self.tiers.in_memory(snapshot):
+                self._donate(request, snapshot.path()[:-1])
+                self.tiers.store(snapshot, _state_of(request.sequence, snapshot.position))
         finally:
-            checkpoint.prune()
+            snapshot.prune()
 
     def _donate(self, request: Cacheable, pages: list[Node]) -> list[Node]:
-        """The request's own pages become those of the nodes that the GPU lacks, which are returned.
+        """Shares the request's own pages as those of the nodes that the GPU lacks, and returns these nodes.
 
-        Where it has computed a page again, it keeps its own: one from another run may be rounded differently.
+        A page that the request has recomputed stays private, since the cached one may be rounded differently.
         """
         donated = []
         for node, page in zip(pages, request.sequence.pages, strict=False):
@@ -238,21 +238,21 @@ class ContextCache:
     # When it stops
 
     def release(self, request: Cacheable) -> None:
-        """For a request that the scheduler has just removed or preempted."""
+        """Drops the leases of a request that the scheduler has just removed or preempted."""
         cached = request.cache
         self.finish_load(request, at_once=True)
-        for checkpoint in cached.checkpoints:
-            if not checkpoint.spare:
-                self.tiers.touch(checkpoint)
+        for snapshot in cached.snapshots:
+            if not snapshot.spare:
+                self.tiers.touch(snapshot)
         self._gpu.release(cached.leased)
         cached.leased = []
 
     def invalidate(self, request: Cacheable) -> None:
-        """Forgets all that a failed request resumed from or computed, which may hold NaN."""
+        """Evicts all that a failed request resumed from or computed, since it may hold NaN."""
         cached = request.cache
         computed = [page for page in cached.leased if page.position > cached.reuse.tokens]
         for tier in (self._gpu, self._ram, *([self.disk_tier.disk] if self.disk_tier else [])):
-            tier.drop_all_with({*computed, *cached.checkpoints})
+            tier.drop_all_with({*computed, *cached.snapshots})
 
 
 def _state_of(sequence: Sequence, position: int) -> InSlot:

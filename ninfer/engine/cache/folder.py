@@ -25,7 +25,7 @@ class InUseError(Exception):
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Nothing else is ever read or deleted."""
+    """Lists the files that have the store's names. Nothing else is ever read or deleted."""
     return [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
 
 
@@ -81,7 +81,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _usage(folder: Path) -> tuple[float, int]:
-    """(time of last use, bytes)."""
+    """Returns a folder's (time of last use, bytes)."""
     statuses = [path.lstat() for path in own_files(folder)]
     return max((each.st_mtime for each in statuses), default=0.0), sum(each.st_size for each in statuses)
 

@@ -1,4 +1,7 @@
-"""A name for everything but the tokens that decides a checkpoint's bytes."""
+"""Hashes everything but the tokens that decides a snapshot's bytes. The hash names the model's context store.
+
+Every key and string in `facts` is part of the stored format: a change to one orphans the stores that users have.
+"""
 
 import hashlib
 import json
@@ -18,7 +21,7 @@ _THREADS = 8
 
 
 def identify(model_spec: ModelSpec, loaded_model: LoadedModel) -> bytes:
-    """It reads every weight, since a fine-tune has its base model's names, shapes and config."""
+    """Reads every weight, since a fine-tune has its base model's names, shapes and config."""
     memory, options = loaded_model.memory, model_spec.options
     checkpoints = [model_spec.checkpoint, *map(model_spec.open_checkpoint, filter(None, [options.draft_model]))]
     facts = {

@@ -1,6 +1,6 @@
-"""The two tiers in memory, and the traffic between them.
+"""The prefix cache's GPU and RAM tiers, and the offloading between them.
 
-A new checkpoint goes to both. Evicting from the GPU then never waits for a copy, so the cache can fill every free page
+A new snapshot goes to both. Evicting from the GPU then never waits for a copy, so the cache can fill every free page
 and still give way to a running request at no cost. The write-back to RAM may be held back a moment: a round's report
 crosses the same bus, and would queue behind it.
 """
@@ -20,67 +20,67 @@ class MemoryTiers:
         self.tree, self.page_copier = tree, page_copier
         self.gpu = Tier(gpu_pool, self._before_reuse)
         self.ram = Tier(Pool(ram_pages))
-        self.now = 0  # requests that have started; checkpoints age by this clock
+        self.now = 0  # counts the requests that have started; snapshots age by this clock
         self.last_transfer = Transfer()  # transfers run in order
         self._in_transit: dict[Node, Transfer] = {}
         self._last_fetch = Transfer()
-        self._fetched: set[Node] = set()  # by fetches that may not have ended
+        self._fetched: set[Node] = set()  # the targets of fetches that may still be in flight
         self._dirty: list[Snapshot] = []  # new on the GPU, and yet to be offered to RAM
 
-    def in_memory(self, checkpoint: Snapshot) -> bool:
-        return checkpoint in self.gpu.checkpoints or checkpoint in self.ram.checkpoints
+    def in_memory(self, snapshot: Snapshot) -> bool:
+        return snapshot in self.gpu.snapshots or snapshot in self.ram.snapshots
 
-    def touch(self, checkpoint: Snapshot) -> None:
-        checkpoint.used, checkpoint.used_at, checkpoint.offered = self.now, time.time(), False
+    def touch(self, snapshot: Snapshot) -> None:
+        snapshot.used, snapshot.used_at, snapshot.offered = self.now, time.time(), False
 
     def make_room(self, pages: int, newcomer: Snapshot | None = None) -> bool:
-        """On the GPU, as `Tier.make_room`."""
+        """Evicts from the GPU, as `Tier.make_room` does. This is the scheduler's page reclaimer."""
         if pages > self.gpu.pool.free:
             self.write_back()
         return self.gpu.make_room(pages, self.now, newcomer)
 
-    def store(self, checkpoint: Snapshot, state: InSlot) -> None:
-        """Its pages must be on the GPU. Each tier takes it if it can make room by evicting what is worth less."""
-        leased = self.gpu.lease(checkpoint.path())
-        if self.make_room(checkpoint.size, checkpoint):
-            self.gpu.attach(checkpoint, self.gpu.pool.take(checkpoint.size))
-            self.gpu.hold(checkpoint)
-            self.page_copier.copy(OnGpu(self.gpu.pages[checkpoint]), state)
-            self._dirty.append(checkpoint)
+    def store(self, snapshot: Snapshot, state: InSlot) -> None:
+        """Stores a snapshot whose full pages are on the GPU. Each tier takes it if it can evict less valuable ones."""
+        leased = self.gpu.lease(snapshot.path())
+        if self.make_room(snapshot.size, snapshot):
+            self.gpu.attach(snapshot, self.gpu.pool.take(snapshot.size))
+            self.gpu.hold(snapshot)
+            self.page_copier.copy(OnGpu(self.gpu.pages[snapshot]), state)
+            self._dirty.append(snapshot)
         else:
-            self.offload(checkpoint, state)
+            self.offload(snapshot, state)
         self.gpu.release(leased)
 
     def write_back(self, but: Container[Snapshot] = ()) -> None:
-        """Offers RAM the new checkpoints."""
+        """Offloads the new snapshots to RAM, except those in `but`."""
         due = [each for each in self._dirty if each not in but]
         self._dirty = [each for each in self._dirty if each in but]
-        for checkpoint in due:
-            if checkpoint in self.gpu.checkpoints:  # or its request has failed meanwhile
-                self.offload(checkpoint)
+        for snapshot in due:
+            if snapshot in self.gpu.snapshots:  # or its request has failed meanwhile
+                self.offload(snapshot)
 
-    def offload(self, checkpoint: Snapshot, state: InSlot | None = None, keep: Set[Snapshot] | None = None) -> bool:
-        """Copies what RAM lacks of a checkpoint there. `state` is for one that the GPU had no room for.
+    def offload(self, snapshot: Snapshot, state: InSlot | None = None, keep: Set[Snapshot] | None = None) -> bool:
+        """Copies the parts of a snapshot that RAM lacks. `state` is the source if the GPU had no room for it.
 
-        With `keep` it is on its way to disk, and may evict all others, whatever they are worth.
+        `keep` is given for a snapshot on its way to disk, which may evict any snapshot outside that set.
         """
         if not self.ram.pool.size:
             return False
-        path = checkpoint.path()
+        path = snapshot.path()
         missing = [node for node in path if node not in self.ram.pages]
-        leased, newcomer = self.ram.lease(path), checkpoint if keep is None else None
+        leased, newcomer = self.ram.lease(path), snapshot if keep is None else None
         if fits := self.ram.make_room(sum(node.size for node in missing), self.now, newcomer, keep or frozenset()):
             for node in missing:
                 self.ram.attach(node, self.ram.pool.take(node.size))
-            self.ram.hold(checkpoint)
+            self.ram.hold(snapshot)
             pairs: list[tuple[Place, Place]] = []
-            if checkpoint in missing and checkpoint in self.gpu.pages:
-                pairs.append((InRam(self.ram.pages[checkpoint]), OnGpu(self.gpu.pages[checkpoint])))
-            elif checkpoint in missing:  # the slot's next pass would change the state, and so must wait
+            if snapshot in missing and snapshot in self.gpu.pages:
+                pairs.append((InRam(self.ram.pages[snapshot]), OnGpu(self.gpu.pages[snapshot])))
+            elif snapshot in missing:  # the slot's next pass would change the state, and so must wait
                 assert state
-                self.transfer([], (InRam(self.ram.pages[checkpoint]), state)).join()
+                self.transfer([], (InRam(self.ram.pages[snapshot]), state)).join()
             in_ram, on_gpu = (
-                [tier.pages[node][0] for node in missing if node is not checkpoint] for tier in (self.ram, self.gpu)
+                [tier.pages[node][0] for node in missing if node is not snapshot] for tier in (self.ram, self.gpu)
             )
             self.transfer(missing, *pairs, (InRam(in_ram), OnGpu(on_gpu)))
         self.ram.release(leased)
@@ -95,7 +95,7 @@ class MemoryTiers:
         return self.last_transfer
 
     def fetch(self, nodes: list[Node], *pairs: tuple[Place, Place]) -> Transfer:
-        """A transfer from RAM, before whose end nobody may read the nodes' pages."""
+        """Starts a copy from RAM to the GPU. Nobody may read the nodes' pages before it ends."""
         if self._last_fetch.done():
             self._fetched.clear()
         self._last_fetch = self.transfer(nodes, *pairs)
@@ -103,7 +103,7 @@ class MemoryTiers:
         return self._last_fetch
 
     def pending(self, nodes: Iterable[Node]) -> Transfer | None:
-        """A fetch after which these nodes can be read, or None if they can be now. A write-back only reads them too."""
+        """Returns the fetch to wait for before reading these nodes, or None. A write-back does not block readers."""
         return None if self._last_fetch.done() or self._fetched.isdisjoint(nodes) else self._last_fetch
 
     def _before_reuse(self, node: Node) -> None:

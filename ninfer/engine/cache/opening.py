@@ -1,4 +1,4 @@
-"""Puts the cache together at start-up."""
+"""Builds the prefix cache's tiers at start-up."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ log = logging.getLogger("ninfer")
 
 @attrs.frozen
 class CacheSetup:
-    """What the plan settles for the cache."""
+    """The part of the plan that the prefix cache is built from."""
 
     model_spec: ModelSpec
     ram_pages: int
@@ -41,7 +41,7 @@ class CacheSetup:
 
 
 def _pin(loaded_model: LoadedModel, pages: int) -> tuple[PageCopier, int]:
-    """A system may limit pinned memory to less than is free, as WSL2 does."""
+    """Halves the RAM tier until it can be pinned. A system may allow less pinned memory than is free, as WSL2 does."""
     while True:
         try:
             return PageCopier(loaded_model.memory, loaded_model.device.copier, pages), pages
@@ -60,7 +60,7 @@ def _open_disk_tier(options: Options, tiers: MemoryTiers, loaded_model: LoadedMo
     except InUseError:
         log.warning("another process uses %s, so this one runs without a context store", options.context_store)
         return None
-    # A checkpoint's file also has the keys of its prefix, which are charged to its pages as if it were the longest.
+    # A snapshot's file also has the keys of its prefix, which are charged to its pages as if it were the longest.
     memory = loaded_model.memory
     overhead = KEY.itemsize * (memory.max_context + PAGE_TOKENS) // memory.state_pages + 8
     policy = Policy(
@@ -71,5 +71,5 @@ def _open_disk_tier(options: Options, tiers: MemoryTiers, loaded_model: LoadedMo
         flush_seconds=options.context_store_flush_seconds,
     )
     disk_tier = DiskTier(Store(folder, tiers.page_copier.buffers), tiers, policy)
-    log.info("the context store has %d checkpoints for this model", len(disk_tier.disk.checkpoints))
+    log.info("the context store has %d checkpoints for this model", len(disk_tier.disk.snapshots))
     return disk_tier

@@ -1,6 +1,6 @@
 """Moves the cache's bytes between a slot, the GPU's pool of pages and the pool in RAM.
 
-A page is one row of each of the model's paged tensors, and RAM has a twin of each. A checkpoint's state is laid over
+A page is one row of each of the model's paged tensors, and RAM has a twin of each. A snapshot's state is laid over
 several pages, so that one pool and one budget serve both: through their rows of the first tensor, then of the next.
 """
 
@@ -22,7 +22,7 @@ class InSlot:
 
     slot: int
     position: int  # tokens that it has consumed
-    last_page: int  # which holds its next position
+    last_page: int  # the page that holds its next position
 
 
 @attrs.frozen
@@ -50,19 +50,19 @@ class PageCopier:
         self._ram_rows = np.array([(twin.ctypes.data, twin.shape[1]) for twin in self._ram], np.int64).reshape(-1, 2)
 
     def copy(self, target: Place, source: Place) -> None:
-        """In order with the device's other work."""
+        """Copies on the compute stream, in order with the device's other work."""
         copy_pieces(self._memory.device, self._pieces(target, source))
 
     def copy_aside(self, *pairs: tuple[Place, Place]) -> Transfer:
-        """Each pair is (target, source)."""
+        """Copies asynchronously, on a stream of its own. Each pair is (target, source)."""
         return self._copier.copy_aside(piece for pair in pairs for piece in self._pieces(*pair).tolist())
 
     def buffers(self, ram_page: int) -> list[np.ndarray]:
-        """Writable views of one page in RAM."""
+        """Returns writable views of one page in RAM."""
         return [twin[ram_page] for twin in self._ram]
 
     def _pieces(self, target: Place, source: Place) -> np.ndarray:
-        """The two runs of bytes side by side, until the shorter ends: rows of target address, source address, bytes."""
+        """Returns the copies as rows of (target address, source address, bytes), until the shorter side ends."""
         sides = self._spans(target), self._spans(source)
         ends = [np.cumsum(spans[:, 1]) for spans in sides]
         total = min(spans[:, 1].sum() for spans in sides)
@@ -74,7 +74,7 @@ class PageCopier:
         return np.column_stack([*addresses, np.diff(cuts)])
 
     def _spans(self, place: Place) -> np.ndarray:
-        """Rows of address and bytes."""
+        """Returns a place's memory as rows of (address, bytes)."""
         if isinstance(place, InSlot):
             fixed = [span for state in self._memory.cached for span in state.spans(place.slot, place.position)]
             page = _spans_of(self._gpu_rows, [range(place.last_page, place.last_page + 1)])
@@ -87,7 +87,7 @@ def _first_rows(tensors: Sequence[Tensor]) -> np.ndarray:
 
 
 def _spans_of(first_rows: np.ndarray, runs: Sequence[range]) -> np.ndarray:
-    """Every run of rows in the first tensor, then in the next."""
+    """Returns (address, bytes) for every run of rows in the first tensor, then for those in the next."""
     starts, lengths = np.array([(run.start, len(run)) for run in runs], np.int64).reshape(-1, 2).T
     addresses, widths = first_rows[:, :1], first_rows[:, 1:]
     return np.stack([addresses + starts * widths, lengths * widths], axis=-1).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""Where a prompt's prefill is cut, and at which of the cuts a checkpoint is taken.
+"""Plans chunked prefill for prefix caching: where a prompt is cut into chunks, and which cuts get a snapshot.
 
 Recurrent state can be saved only between two passes. A cut that the chunk size would make anyway is free, and any
 other costs one more pass. Cuts change rounding, so they depend only on the prompt and on where it resumed.
@@ -9,28 +9,28 @@ from collections.abc import Container, Sequence
 
 import attrs
 
-LEAST_GAIN = 64  # tokens since the last checkpoint that are worth one more pass
+LEAST_GAIN = 64  # a snapshot is worth an extra pass if it lies this many tokens past the last one
 _LEAST_FINAL_GAIN = 8  # the same for the last boundary, where the next turn is all but sure to resume
-_MOST_UNSAVED_SHARE = 128  # of a history, one token in so many may be left for the next turn to prefill again
+_UNSAVED_ONE_IN = 128  # one in so many of a history's tokens may be left for the next turn to prefill again
 
 
 @attrs.define
 class SnapshotPlan:
-    """Positions count consumed tokens."""
+    """The chunks and snapshots of one prompt. Positions count consumed tokens."""
 
     cuts: list[int]  # rising, up to the prompt's last token
-    checkpoints: dict[int, bool]  # position -> whether it is spare
+    snapshots: dict[int, bool]  # position -> whether it is spare
 
     def branch_point(self, shared: int) -> int:
-        """The best cut for a prompt that shares so many tokens, or 0. One with a checkpoint wins if it is near."""
+        """Returns the best cut for a prompt that shares so many tokens, or 0. A nearby cut with a snapshot wins."""
         last = max((cut for cut in self.cuts if cut < shared), default=0)
-        return max((each for each in self.checkpoints if 0 <= last - each < LEAST_GAIN), default=last)
+        return max((each for each in self.snapshots if 0 <= last - each < LEAST_GAIN), default=last)
 
 
-def place(
+def plan_snapshots(
     length: int, resumed: int, boundaries: Sequence[int], turns: Sequence[int], chunk: int, most_spares: int | None
 ) -> SnapshotPlan:
-    """For a prompt of `length` tokens. `boundaries` and `turns` are as in Job."""
+    """Plans a prompt of `length` tokens that resumes at `resumed`. `boundaries` and `turns` are as in Job."""
     end, likely = length - 1, list[int]()
     positions = sorted({boundary - 1 for boundary in boundaries or [length]})
     for position in positions:
@@ -48,14 +48,12 @@ def place(
 
 
 def _least_final_gain(costs_a_pass: bool, resumed: int) -> int:
-    """In a long conversation a short turn stays one pass, and the next turn's pass takes its tokens along."""
-    return (
-        min(max(resumed // _MOST_UNSAVED_SHARE, _LEAST_FINAL_GAIN), LEAST_GAIN) if costs_a_pass else _LEAST_FINAL_GAIN
-    )
+    """In a long conversation, a short turn takes one pass and no snapshot. The next turn prefills its tokens again."""
+    return min(max(resumed // _UNSAVED_ONE_IN, _LEAST_FINAL_GAIN), LEAST_GAIN) if costs_a_pass else _LEAST_FINAL_GAIN
 
 
 def _thinned(positions: Sequence[int], end: int, reach: int, always: Container[int] = ()) -> list[int]:
-    """Going back from the end, each is at least twice as far from it as the one before."""
+    """Keeps exponentially spaced positions: each is at least twice as far from the end as the one after it."""
     kept = []
     for position in reversed(positions):
         if end - position >= reach or position in always:

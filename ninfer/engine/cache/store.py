@@ -1,4 +1,4 @@
-"""The context store's files, for one model. docs/context-cache.md describes the format.
+"""Reads and writes one model's files in the context store. docs/context-cache.md describes the format.
 
 Any file may be missing, cut or wrong. A page's checksum covers its name, which covers the model and every token
 before it, so nothing but the right bytes can pass. That is also why no write needs to be synced.
@@ -19,7 +19,7 @@ from ninfer.devices.copier import Transfer
 from ninfer.engine.cache.folder import PARTIAL, VERSION, Folder, own_files
 from ninfer.engine.cache.tree import KEY, Node, Snapshot
 
-_HEADER = struct.Struct("<8sII")  # of a checkpoint: magic, version, the number of keys that follow
+_HEADER = struct.Struct("<8sII")  # of a snapshot: magic, version, the number of keys that follow
 _MAGIC = b"NINFERCS"
 _CHECKSUM_BYTES = 4
 _READERS = 16  # a solid-state disk reaches its rate only with many reads in flight
@@ -46,8 +46,8 @@ class Store:
     def names(self) -> set[bytes]:
         return {bytes.fromhex(path.stem) for path in own_files(self._folder.path) if path.suffix != PARTIAL}
 
-    def checkpoints(self) -> Iterator[tuple[bytes, bytes, float]]:
-        """(name, keys, time of last use) of each, the latest first. Damaged keys do not hash to the name."""
+    def snapshots(self) -> Iterator[tuple[bytes, bytes, float]]:
+        """Yields each snapshot's (name, keys, time of last use), newest first. Damaged keys do not hash to the name."""
         statuses = {path: path.lstat() for path in own_files(self._folder.path) if path.suffix == ".state"}
         for path, status in sorted(statuses.items(), key=lambda each: -each[1].st_mtime):
             with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
@@ -60,21 +60,21 @@ class Store:
             self._writer.submit(path.unlink)
 
     def write(self, places: Places, ready: Transfer) -> Future[None]:
-        """In their order, so that a checkpoint comes after its pages. RAM has their bytes once `ready` is done."""
+        """Writes the nodes in order, so that a snapshot follows its pages. RAM has their bytes once `ready` is done."""
         return self._writer.submit(self._write, places, ready)
 
     def read(self, places: Places, ready: Transfer) -> Future[None]:
-        """RAM is free to be overwritten once `ready` is done."""
+        """Reads the nodes into their pages in RAM, which may be overwritten once `ready` is done."""
         return self._readers.submit(self._read, places, ready)
 
     def delete(self, node: Node) -> None:
         self._writer.submit(self._path(node).unlink)
 
-    def touch(self, checkpoint: Snapshot) -> None:
-        self._writer.submit(os.utime, self._path(checkpoint))
+    def touch(self, snapshot: Snapshot) -> None:
+        self._writer.submit(os.utime, self._path(snapshot))
 
     def close(self) -> None:
-        """A write that is under way is given up."""
+        """Abandons a write that is in flight, and unlocks the folder."""
         self._closing = True
         self._writer.shutdown()
         self._readers.shutdown()
@@ -105,7 +105,7 @@ class Store:
         reads = [
             self._readers.submit(self._read_page, node, *each) for node in places for each in enumerate(places[node])
         ]
-        if errors := [error for read in reads if (error := read.exception())]:  # which waits for every one
+        if errors := [error for read in reads if (error := read.exception())]:  # this waits for every read
             raise errors[0]
 
     def _read_page(self, node: Node, index: int, page: int) -> None:

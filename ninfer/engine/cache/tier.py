@@ -1,4 +1,4 @@
-"""One place where the cache keeps things, and what it gives up when that place is full."""
+"""One tier of the prefix cache (GPU, RAM or disk): its reference counts and its cost-aware eviction policy."""
 
 import itertools
 import math
@@ -10,36 +10,36 @@ from ninfer.engine.cache.tree import Node, Snapshot
 from ninfer.engine.pool import Pool
 from ninfer.ops.slots import PAGE_TOKENS
 
-_SPARE_WORTH = 1 / 64
+_SPARE_WEIGHT = 1 / 64
 _SIZE = operator.attrgetter("size")
 
 
 class Tier:
-    """It holds whole checkpoints, which share pages. A node stays while a checkpoint here or a lease refers to it."""
+    """A tier holds whole snapshots, which share pages. A node stays while a snapshot here or a lease refers to it."""
 
     def __init__(self, pool: Pool, freed: Callable[[Node], None] = lambda node: None) -> None:
         self.pool = pool
-        self.checkpoints: dict[Snapshot, None] = {}
+        self.snapshots: dict[Snapshot, None] = {}
         self.pages: dict[Node, list[int]] = {}  # where each node's bytes lie
         self._freed = freed
-        self._holds: Counter[Node] = Counter()  # checkpoints here whose paths have the node
+        self._holds: Counter[Node] = Counter()  # how many snapshots here have the node on their path
         self._leases: Counter[Node] = Counter()
         self._attached_pages = self._leased_pages = 0
 
     @property
     def evictable(self) -> int:
-        """Pages that only checkpoints refer to."""
+        """Counts the pages that only snapshots refer to."""
         return self._attached_pages - self._leased_pages
 
     def attach(self, node: Node, pages: list[int]) -> None:
-        """Makes pages that were taken from the pool the node's. A `lease` or `hold` must follow."""
+        """Assigns pages that were taken from the pool to the node. A `lease` or `hold` must follow."""
         assert node not in self.pages and len(pages) == node.size
         self.pages[node] = pages
         self._attached_pages += node.size
         node.copies += 1
 
     def lease(self, nodes: Iterable[Node]) -> list[Node]:
-        """Keeps those of the nodes that are here until `release`, and returns them."""
+        """Pins those of the nodes that are in this tier until `release`, and returns them."""
         present = list(filter(self.pages.__contains__, nodes))
         self._leased_pages += sum(map(_SIZE, itertools.filterfalse(self._leases.__contains__, present)))
         self._leases.update(present)
@@ -50,27 +50,27 @@ class Tier:
         self._leased_pages -= sum(map(_SIZE, unleased))
         self._free(itertools.filterfalse(self._holds.__contains__, unleased))
 
-    def hold(self, checkpoint: Snapshot) -> None:
-        """Its whole path must be attached."""
-        if checkpoint not in self.checkpoints:
-            self.checkpoints[checkpoint] = None
-            self._holds.update(checkpoint.path())
+    def hold(self, snapshot: Snapshot) -> None:
+        """Adds a snapshot to the tier. Its whole path must be attached."""
+        if snapshot not in self.snapshots:
+            self.snapshots[snapshot] = None
+            self._holds.update(snapshot.path())
 
-    def drop(self, checkpoint: Snapshot) -> None:
-        if checkpoint in self.checkpoints:
-            del self.checkpoints[checkpoint]
-            self._free(itertools.filterfalse(self._leases.__contains__, _count_down(self._holds, checkpoint.path())))
+    def drop(self, snapshot: Snapshot) -> None:
+        if snapshot in self.snapshots:
+            del self.snapshots[snapshot]
+            self._free(itertools.filterfalse(self._leases.__contains__, _count_down(self._holds, snapshot.path())))
 
     def drop_all_with(self, nodes: Set[Node]) -> None:
-        for checkpoint in [each for each in self.checkpoints if not nodes.isdisjoint(each.path())]:
-            self.drop(checkpoint)
+        for snapshot in [each for each in self.snapshots if not nodes.isdisjoint(each.path())]:
+            self.drop(snapshot)
 
     def make_room(
         self, pages: int, now: int, newcomer: Snapshot | None = None, keep: Set[Snapshot] = frozenset()
     ) -> bool:
-        """Evicts the least worthy checkpoints until so many pages are free. If that cannot succeed, evicts none.
+        """Evicts the least valuable snapshots until so many pages are free. If that cannot succeed, evicts none.
 
-        For a newcomer it gives up no more prefill than that is expected to save.
+        For a `newcomer`, the victims together may not be expected to save more prefill than the newcomer.
         """
         short = pages - self.pool.free
         if short <= 0 or short > self.evictable:
@@ -78,7 +78,7 @@ class Tier:
         victims: list[Snapshot] = []
         lost: Counter[Node] = Counter()
         budget = self._expected_saving(newcomer, now) if newcomer else math.inf
-        for victim in self.least_worthy_first(now):
+        for victim in self.eviction_order(now):
             if victim in self._leases or victim in keep or (loss := self._expected_saving(victim, now)) > budget:
                 continue
             budget -= loss
@@ -91,26 +91,26 @@ class Tier:
                 return True
         return False
 
-    def least_worthy_first(self, now: int) -> list[Snapshot]:
-        return sorted(self.checkpoints, key=lambda each: self._expected_saving(each, now) / self.cost(each))
+    def eviction_order(self, now: int) -> list[Snapshot]:
+        return sorted(self.snapshots, key=lambda each: self._expected_saving(each, now) / self.cost(each))
 
-    def cost(self, checkpoint: Snapshot) -> float:
-        """Its pages beyond those of the checkpoint that a request would fall back on."""
-        return checkpoint.size + self._gain(checkpoint) / PAGE_TOKENS
+    def cost(self, snapshot: Snapshot) -> float:
+        """Counts a snapshot's pages beyond those of the snapshot that a request would fall back on."""
+        return snapshot.size + self._gain(snapshot) / PAGE_TOKENS
 
-    def _expected_saving(self, checkpoint: Snapshot, now: int) -> float:
-        """The chance that it is used falls with the square of its age, counted in requests."""
-        age = now - checkpoint.used
-        chance = _SPARE_WORTH / (age + 1) ** 2 if checkpoint.spare else 1 / (age + 0.25) ** 2
-        return chance * self._gain(checkpoint)
+    def _expected_saving(self, snapshot: Snapshot, now: int) -> float:
+        """Estimates the prefill that a snapshot saves. A hit's chance falls with its age in requests, squared."""
+        age = now - snapshot.used
+        chance = _SPARE_WEIGHT / (age + 1) ** 2 if snapshot.spare else 1 / (age + 0.25) ** 2
+        return chance * self._gain(snapshot)
 
-    def _gain(self, checkpoint: Snapshot) -> int:
-        """Its tokens beyond that fallback."""
-        while (fallback := checkpoint.fallback) and not fallback.copies:
-            checkpoint.fallback = fallback.fallback
-        while fallback and fallback not in self.checkpoints:
+    def _gain(self, snapshot: Snapshot) -> int:
+        """Counts a snapshot's tokens beyond its nearest fallback in this tier."""
+        while (fallback := snapshot.fallback) and not fallback.copies:
+            snapshot.fallback = fallback.fallback
+        while fallback and fallback not in self.snapshots:
             fallback = fallback.fallback
-        return checkpoint.position - (fallback.position if fallback else 0)
+        return snapshot.position - (fallback.position if fallback else 0)
 
     def _free(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -122,7 +122,7 @@ class Tier:
 
 
 def _count_down(counts: Counter[Node], nodes: Iterable[Node]) -> list[Node]:
-    """Takes one from each node's count, and returns those that had no other."""
+    """Decrements each node's count, and returns the nodes whose count reached zero."""
     last = []
     for node in nodes:
         if (count := counts.pop(node)) > 1:

@@ -1,7 +1,7 @@
-"""Which prefixes are known: a radix tree of full KV pages, with checkpoints as its leaves.
+"""The index of the prefix cache: a radix tree of full KV pages, with snapshots as its leaves.
 
-A checkpoint at position n is a sequence that has consumed n tokens. A drafter's row may depend on the token after it,
-so the checkpoint is good for prompts that share n + 1 tokens, and a page's keys likewise reach one token past its rows.
+A snapshot at position n is a sequence that has consumed n tokens. A drafter's row may depend on the token after it,
+so the snapshot is good for prompts that share n + 1 tokens, and a page's keys likewise reach one token past its rows.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ NAME_BYTES = 20
 
 
 def keys_of(tokens: Sequence[int], media: Sequence[Media] = ()) -> bytes:
-    """A KEY for each token. Placeholders are all one token, so they get pieces of their media's digest instead."""
+    """Returns a KEY for each token. Media placeholders all have one id, so they get pieces of their digest instead."""
     keys = np.array(tokens, KEY)
     for each in media:
         pieces = np.frombuffer(hashlib.sha256(each.digest).digest(), KEY) | np.int64(-(2**63))  # no id is negative
@@ -27,7 +27,7 @@ def keys_of(tokens: Sequence[int], media: Sequence[Media] = ()) -> bytes:
 
 
 def shared_tokens(first: bytes, second: bytes) -> int:
-    """The length of the common prefix of two runs of keys."""
+    """Returns the length, in tokens, of the common prefix of two runs of keys."""
     count = min(len(first), len(second)) // KEY.itemsize
     differs = np.frombuffer(first, KEY, count) != np.frombuffer(second, KEY, count)
     return int(differs.argmax()) if differs.any() else count
@@ -41,12 +41,12 @@ class Node:
     keys: bytes  # from the position of its first row
     name: bytes  # a hash of the root's name and of every key from there to here
     position: int  # tokens consumed at its end
-    children: dict[bytes, "Node"] = attrs.field(factory=dict)  # by their keys, of which only a page has 65
-    copies: int = 0  # tiers that have its bytes
+    children: dict[bytes, "Node"] = attrs.field(factory=dict)  # by keys: 65 for a page, fewer for a snapshot
+    copies: int = 0  # how many tiers have its bytes
     size: int = 1  # in pages
 
     def path(self) -> list["Node"]:
-        """From the first page to this node."""
+        """Returns the nodes from the first page to this one."""
         nodes, node = [], self
         while node.parent:
             nodes.append(node)
@@ -69,18 +69,18 @@ class Node:
 class Snapshot(Node):
     """A sequence's fixed state and its last, partly filled page. That page is never shared, but copied."""
 
-    fallback: "Snapshot | None" = None  # the next one towards the root
+    fallback: "Snapshot | None" = None  # the next snapshot towards the root
     spare: bool = False  # useful only if a conversation is edited or branches
-    used: int = 0  # how many requests had started when it was last of use
+    used: int = 0  # how many requests had started when it was last used
     used_at: float = 0.0  # Unix time
-    offered: bool = False  # to the disk, since then
+    offered: bool = False  # the disk tier has considered it since its last use
 
 
 @attrs.frozen
 class Match:
-    checkpoints: list[Snapshot]  # that the keys can resume from, the deepest last
+    snapshots: list[Snapshot]  # those that the keys can resume from, the deepest last
     agreed: int  # leading tokens that some known sequence has too
-    diverged: bool  # and such a sequence goes on differently
+    diverged: bool  # such a sequence continues with a different token
 
 
 class Tree:
@@ -100,7 +100,7 @@ class Tree:
         return Match(sorted(found, key=lambda each: each.position), node.position + most, any(both_go_on))
 
     def insert(self, keys: bytes) -> Snapshot:
-        """The checkpoint that has consumed all of these but the last. If no tier takes it, `prune` it."""
+        """Returns the snapshot that has consumed all keys but the last. If no tier takes it, `prune` it."""
         node, _ = self._walk(keys)
         position = len(keys) // KEY.itemsize - 1
         while True:
@@ -114,7 +114,7 @@ class Tree:
         return leaf
 
     def _walk(self, keys: bytes) -> tuple[Node, list[Snapshot]]:
-        """The last page that the keys cover, or the root, and the checkpoints that they cover."""
+        """Returns the last page that the keys cover, or the root, and the snapshots that they cover."""
         found, deeper, key_bytes = list[Snapshot](), self.root, KEY.itemsize
         while True:
             node, offset = deeper, deeper.position * key_bytes

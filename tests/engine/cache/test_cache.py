@@ -35,19 +35,19 @@ def ask(loop, prompt, **fields):
 
 def poll(loop, times):
     for _ in range(times):
-        loop.cache.disk_tier._next_survey = 0
+        loop.cache.disk_tier._next_scan = 0
         loop.step()
-        loop.cache.disk_tier.settle(time.monotonic() + 60)
+        loop.cache.disk_tier.drain(time.monotonic() + 60)
 
 
 def check_nothing_leaks(loop):
     cache = loop.cache
     tiers = [cache.tiers.gpu, cache.tiers.ram]
     if cache.disk_tier:
-        assert cache.disk_tier.settle(time.monotonic() + 60)
+        assert cache.disk_tier.drain(time.monotonic() + 60)
         tiers.append(cache.disk_tier.disk)
     for tier in tiers:
-        assert set(tier.pages) == {node for checkpoint in tier.checkpoints for node in checkpoint.path()}
+        assert set(tier.pages) == {node for checkpoint in tier.snapshots for node in checkpoint.path()}
         used = [page for pages in tier.pages.values() for page in pages]
         assert tier.evictable == len(used)
         tier.pool.give(free := tier.pool.take(tier.pool.free))
@@ -88,7 +88,7 @@ def simulate(model, folder, seed):
                 if submitted and rng.random() < 0.05:
                     loop.cancel(rng.choice(submitted[-4:])[0])
                 if loop.cache.disk_tier:
-                    loop.cache.disk_tier._next_survey = 0
+                    loop.cache.disk_tier._next_scan = 0
                 loop.step()
             for request, updates in submitted:
                 output = output_of(updates)
@@ -117,7 +117,7 @@ def test_where_a_long_prompt_is_cut_and_saved():
     )
     assert max(b - a for a, b in zip([0, *placement.cuts], placement.cuts, strict=False)) == 2048
     assert placement.cuts[-2:] == [39989, 39999]
-    assert sorted(placement.checkpoints.items()) == [
+    assert sorted(placement.snapshots.items()) == [
         (2999, False), (19999, True), (30999, True), (33047, True), (37143, True), (39989, False)
     ]  # fmt: skip
 
@@ -140,7 +140,7 @@ def test_a_match_tells_how_far_the_closest_known_text_agrees():
         assert (match.agreed, match.diverged) == (max(shared), max(shared) in parted)
 
 
-def test_a_checkpoint_just_before_a_boundary_is_kept_for_it(model):
+def test_a_snapshot_just_before_a_boundary_is_kept_for_it(model):
     """A client marks its last message, a few tokens before the reply. A new question then rewrites the tool loop."""
     with open_loop(model, max_context=1280, kv_capacity=1280 + 64 * 4 * STATE_PAGES) as loop:
         ask(loop, prompt := text(500, 0), boundaries=(495, 500))
@@ -159,7 +159,7 @@ def test_a_reply_is_resumed_from_its_end(model):
         assert attrs.astuple(ask(loop, (*prompt, reply_to(prompt, 1)[0] ^ 1, 5))) == (199, "gpu", 200)
 
 
-def test_a_branch_gets_a_checkpoint_at_the_cut_before_it(model):
+def test_a_branch_gets_a_snapshot_at_the_cut_before_it(model):
     with open_loop(model, max_context=4096, max_spare_checkpoints=0) as loop:
         document = text(700, 1)
         found = [ask(loop, (*document, index, *text(90, index))) for index in range(3)]
@@ -185,7 +185,7 @@ def test_a_hit_on_the_gpu_waits_for_pages_that_a_neighbour_is_fetching(model):
     with open_loop(model, stalled_copier(), prefill_chunk=512, **options) as loop:
         document, tiers = text(300, 1), loop.cache.tiers
         ask(loop, (*document, 1))
-        tiers.gpu.drop(*tiers.gpu.checkpoints)
+        tiers.gpu.drop(*tiers.gpu.snapshots)
         ask(loop, text(300, 2), boundaries=(1,))  # which overwrites those pages
         fetching, cold = submit(loop, (*document, 1)), submit(loop, (*document, 2), 20)
         loop.step()
@@ -219,7 +219,7 @@ def test_a_full_cache_gives_up_its_oldest(model, ram_pages):
     with open_loop(model, max_context=1280, host_context_mib=ram_pages * PAGE_MIB, prefill_chunk=512) as loop:
         prompts = [text(300, seed) for seed in range(12)]
         assert [ask(loop, prompt).tokens for prompt in prompts for _ in range(2)] == [0, 299] * 12
-        held = {each.all_keys() for tier in (loop.cache.tiers.gpu, loop.cache.tiers.ram) for each in tier.checkpoints}
+        held = {each.all_keys() for tier in (loop.cache.tiers.gpu, loop.cache.tiers.ram) for each in tier.snapshots}
         assert held == set(map(keys_of, prompts[-kept:]))
 
 
@@ -227,7 +227,7 @@ def test_a_running_request_outranks_the_cache(model):
     with open_loop(model, max_context=1024) as loop:
         ask(loop, prompt := text(700, 1))
         assert ask(loop, prompt + text(100, 2), max_new=224).tokens == 699
-        assert (loop.preemptions, loop.cache.tiers.gpu.checkpoints) == (0, {})
+        assert (loop.preemptions, loop.cache.tiers.gpu.snapshots) == (0, {})
 
 
 def test_nothing_of_a_request_with_nan_is_kept(model):
@@ -238,7 +238,7 @@ def test_nothing_of_a_request_with_nan_is_kept(model):
         while not request.ended:
             loop.step()
         assert isinstance(updates[-1], Failed)
-        assert [each.position for each in loop.cache.tiers.gpu.checkpoints] == [199]
+        assert [each.position for each in loop.cache.tiers.gpu.snapshots] == [199]
 
 
 def test_a_fault_in_the_cache_fails_one_request(model, monkeypatch):
@@ -368,7 +368,7 @@ def test_a_full_store_comes_to_rest(model, tmp_path, monkeypatch):
         loop.cache.disk_tier.disk.pool.size = 2 * (4 + STATE_PAGES)
         finish(loop, *(submit(loop, text(300, seed)) for seed in range(3)))
         poll(loop, 5)
-        assert len(loop.cache.disk_tier.disk.checkpoints) == 2
+        assert len(loop.cache.disk_tier.disk.snapshots) == 2
         with monkeypatch.context() as patch:
             patch.setattr(loop.cache.disk_tier.disk, "make_room", lambda *arguments: pytest.fail("it tried again"))
             poll(loop, 5)
@@ -379,7 +379,7 @@ def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
     monkeypatch.setattr(system, "open_private", lambda *arguments: may_write.wait(60) and open_private(*arguments))
     with stored(context_store_idle_seconds=1e-9, host_context_mib=14 * PAGE_MIB) as loop:
         ask(loop, text(500, 1))
-        loop.cache.disk_tier._next_survey = 0
+        loop.cache.disk_tier._next_scan = 0
         submitted = submit(loop, PROMPT)
         for _ in range(3):
             loop.step()
@@ -390,7 +390,7 @@ def test_a_read_waits_for_the_ram_that_a_write_is_using(stored, monkeypatch):
 
 def test_a_read_waits_for_copies_into_the_ram_that_it_takes(stored):
     with stored(copier=stalled_copier(), host_context_mib=14 * PAGE_MIB) as loop:
-        loop.cache.disk_tier._next_survey = float("inf")
+        loop.cache.disk_tier._next_scan = float("inf")
         ask(loop, text(500, 1))
         assert ask(loop, PROMPT).tier == "disk"
 

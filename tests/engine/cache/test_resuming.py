@@ -42,7 +42,7 @@ def begin(loop, job):
     updates, prepared = [], [drafter.prepare(job.prompt) for drafter in loop._runner.loaded_model.drafters]
     loop.add(request := Request.of(job, len(job.prompt) + job.max_new, prepared, updates.append))
     while loop._admit() or request.sequence.slot < 0:
-        loop.cache.disk_tier.settle(time.monotonic() + 60)
+        loop.cache.disk_tier.drain(time.monotonic() + 60)
     loop.cache.finish_load(request, at_once=True)
     return request, updates
 
@@ -64,7 +64,7 @@ def memory_of(loop, request):
 
 def empty(*tiers):
     for tier in tiers:
-        for checkpoint in list(tier.checkpoints):
+        for checkpoint in list(tier.snapshots):
             tier.drop(checkpoint)
 
 
@@ -97,7 +97,7 @@ def test_each_tier_gives_back_the_bytes_that_were_saved(fast_kind, small_qwen, s
         assert restored(loop) == ("disk", 199, saved)
 
 
-def test_a_reply_that_ends_on_drafts_is_folded_into_its_checkpoint(kind, small_qwen):
+def test_a_reply_that_ends_on_drafts_is_folded_into_its_snapshot(kind, small_qwen):
     """The forced tokens pass as drafts, so the last round leaves four records pending."""
     tokens = tuple(np.random.default_rng(1).integers(256, size=31).tolist())
     question = Job(prompt=tokens, max_new=1, top_logprobs=20)
@@ -131,7 +131,7 @@ def test_a_store_opens_whether_or_not_rounds_grow(fast_kind, small_qwen, small_d
 
 
 @pytest.mark.parametrize(("rows", "stored_rows"), [(11, 7), (67, 19), (19, 11), (7, 7)])
-def test_a_checkpoint_has_the_latest_rows_as_a_shorter_ring_would(rows, stored_rows):
+def test_a_snapshot_has_the_latest_rows_as_a_shorter_ring_would(rows, stored_rows):
     ring = CachedState(Tensor(1000, (2, rows, 4), np.dtype(np.uint8)), rows, stored_rows)
     for position in range(150):
         addresses = [each for start, size in ring.spans(1, position) for each in range(start, start + size, 4)]

@@ -8,7 +8,7 @@ import pytest
 from support import auditor
 from support.auditor import SlowCopier, finish, open_loop, output_of, submit, text
 
-from ninfer.engine.cache.snapshot_plan import place
+from ninfer.engine.cache.snapshot_plan import plan_snapshots
 from ninfer.errors import PromptError
 from ninfer.token_ids import TokenIds
 
@@ -26,7 +26,7 @@ def test_the_write_back_follows_the_first_token(model):
         while not output_of(updates):
             assert tiers.last_transfer is before
             loop.step()
-        assert not request.ended and 599 in [each.position for each in tiers.ram.checkpoints]
+        assert not request.ended and 599 in [each.position for each in tiers.ram.snapshots]
 
 
 def test_a_turn_does_not_wait_for_the_write_back_of_the_one_before(model):
@@ -37,12 +37,12 @@ def test_a_turn_does_not_wait_for_the_write_back_of_the_one_before(model):
         assert finish(loop, submit(loop, history + text(100, 1)))[0].tokens == 499 and not write_back.done()
 
 
-def test_a_checkpoint_that_is_evicted_before_the_first_token_still_reaches_ram(model):
+def test_a_snapshot_that_is_evicted_before_the_first_token_still_reaches_ram(model):
     with open_loop(model, max_context=1024, kv_capacity=2048, host_context_mib=1) as loop:
         tiers, (request, updates) = loop.cache.tiers, submit(loop, text(100, 0))
         loop.step()
-        assert tiers.gpu.checkpoints and not tiers.ram.checkpoints
-        assert tiers.make_room(tiers.gpu.pool.free + 1) and not tiers.gpu.checkpoints
+        assert tiers.gpu.snapshots and not tiers.ram.snapshots
+        assert tiers.make_room(tiers.gpu.pool.free + 1) and not tiers.gpu.snapshots
         finish(loop, (request, updates))
         assert finish(loop, submit(loop, text(100, 0)))[0].tier == "ram"
 
@@ -58,8 +58,8 @@ def test_a_checkpoint_that_is_evicted_before_the_first_token_still_reaches_ram(m
 )
 def test_a_short_turn_of_a_long_conversation_is_one_pass(resumed, new, after_boundary, passes, saved):
     length = resumed + new
-    placement = place(length, resumed, (100, length - after_boundary), (), chunk=4096, most_spares=None)
-    assert (len(placement.cuts), bool(placement.checkpoints)) == (passes, saved)
+    plan = plan_snapshots(length, resumed, (100, length - after_boundary), (), chunk=4096, most_spares=None)
+    assert (len(plan.cuts), bool(plan.snapshots)) == (passes, saved)
 
 
 def test_token_ids_read_as_a_tuple():
