@@ -6,22 +6,16 @@ own server over loopback, so a reply is the same, byte for byte, as without Ray.
 
 import asyncio
 import contextlib
-import importlib
 import io
 import json
 import logging
-import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
-from unittest import mock
 
-# Ray reads these as it is imported, and its processes inherit them.
-os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take the lines of different requests for repeats
-os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "120")  # or a busy machine restarts it without end
-os.environ.setdefault("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "1")  # a replica shares its GIL with an engine
-os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+from ninfer.server.replicas import ray_patches  # it sets variables that Ray reads as it is imported
+
+# isort: split
 
 import aiohttp
 import attrs
@@ -95,7 +89,8 @@ class CacheRouter(RequestRouter):
 
 class Replica:
     async def __init__(self, launch: Launch, options: Options, server_options: ServerOptions) -> None:  # type: ignore[misc]
-        _keep_to_loopback(server_options)
+        if not server_options.ray_address:
+            ray_patches.keep_grpc_on_loopback()
         context = serve.get_replica_context()
         self._name, self._closing = context.replica_id.unique_id, threading.Event()
         self._server: Server | None = None
@@ -135,7 +130,8 @@ class Ingress:
     """Has the gate, since a replica's own server sees neither the client's Host nor its Origin."""
 
     def __init__(self, replicas: Any, server_options: ServerOptions, address: str) -> None:
-        _keep_to_loopback(server_options)
+        if not server_options.ray_address:
+            ray_patches.keep_grpc_on_loopback()
         system.pin_malloc_thresholds()
         self._replicas = replicas.options(stream=True)
         self._gate = AuthMiddleware(server_options, address)
@@ -241,7 +237,9 @@ def _on_ray(address: str | None) -> Iterator[None]:
         if address:
             ray.init(address, logging_level=logging.WARNING)
         else:
-            _start_private_ray()
+            with ray_patches.private_cluster():
+                # Nothing here asks for a CPU, so their number only says how many workers Ray starts at once.
+                ray.init("local", num_cpus=4, include_dashboard=False, logging_level=logging.WARNING)
     except Exception as error:  # Ray raises that very class
         raise NinferError(f"cannot {f'reach Ray at {address}' if address else 'start Ray'}: {error}") from None
     try:
@@ -249,30 +247,3 @@ def _on_ray(address: str | None) -> Iterator[None]:
     finally:
         serve.delete(_APPLICATION)
         ray.shutdown()
-
-
-def _start_private_ray() -> None:
-    """On loopback, silent and small. `ray.init` has no switches for that, which is why Ray's version is pinned."""
-    os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray's processes on loopback
-        RAY_enable_metrics_collection="0",
-        RAY_worker_niceness="0",  # by default the engines would yield to every other process
-    )
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # the same, for this process
-        # Even with the statistics off, the API server asks the clouds' metadata addresses where it runs.
-        mock.patch("ray._private.node.Node.start_api_server"),
-        # Ray gives up if its agent takes 15 s to start, as it may on a busy machine. The minimal agent is quicker.
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-        mock.patch("ray._private.node.Node.start_monitor"),  # the autoscaler, which has nothing to scale
-    ):
-        # Nothing here asks for a CPU, so their number only says how many workers Ray starts at once.
-        ray.init("local", num_cpus=4, include_dashboard=False, logging_level=logging.WARNING)
-
-
-def _keep_to_loopback(server_options: ServerOptions) -> None:
-    """Once a deployment's constructor returns, Serve opens a gRPC port on every interface, which no key guards."""
-    if not server_options.ray_address:
-        of_serve: Any = importlib.import_module("ray.serve._private.replica")
-        add_port = of_serve.add_port_to_grpc_server
-        of_serve.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
