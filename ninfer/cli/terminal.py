@@ -3,7 +3,10 @@
 import logging
 import shutil
 import sys
+import threading
 from collections.abc import Iterable
+
+from tqdm import tqdm
 
 LOG_LEVELS = {
     "trace": 1,
@@ -18,14 +21,15 @@ LOG_LEVELS = {
 log = logging.getLogger("ninfer")
 
 _LINE_WITH_TIME = "%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s"
-_ERASE_LINE = "\r\x1b[K"
+
+tqdm.set_lock(threading.RLock())  # its default lock is a semaphore between processes, and only one process draws
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        erase = _ERASE_LINE if sys.stderr.isatty() else ""  # a progress line may be showing
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        print(erase + level + self.format(record), file=sys.stderr, flush=True)
+        tqdm.write(level + self.format(record), file=sys.stderr)  # above any bar that is showing
+        sys.stderr.flush()
 
 
 def configure_logging(level: str, with_times: bool = False) -> None:
@@ -43,22 +47,24 @@ def configure_logging(level: str, with_times: bool = False) -> None:
 
 
 class Progress:
-    """A progress callback, `progress(stage, done, total)`. As a context manager it clears its line at the end."""
+    """A progress callback, `progress(stage, done, total)`. As a context manager it clears its bar at the end."""
 
     def __init__(self) -> None:
         self._stage = ""
-        self._line = ""
+        self._bar: tqdm | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if not sys.stderr.isatty():
-            if stage != self._stage:
+        if stage != self._stage:
+            self.clear()
+            self._stage = stage
+            if not sys.stderr.isatty():
                 log.info("%s", stage)
-        elif log.isEnabledFor(logging.INFO):
-            share = min(done / total, 1.0) if total else 1.0
-            line = f"{stage} [{'#' * int(20 * share):<20}] {share:.0%}"[: shutil.get_terminal_size().columns - 1]
-            if line != self._line:
-                self._draw(line)
-        self._stage = stage
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            fraction = min(done / total, 1.0) if total else 1.0
+            if self._bar is None:
+                self._bar = _open_bar(stage, fraction)
+            self._bar.n = fraction
+            self._bar.update(0)  # which draws it at most ten times a second
 
     def __enter__(self) -> "Progress":
         return self
@@ -67,12 +73,24 @@ class Progress:
         self.clear()
 
     def clear(self) -> None:
-        if self._line:
-            self._draw("")
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
-    def _draw(self, line: str) -> None:
-        self._line = line
-        print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+
+def _open_bar(stage: str, fraction: float) -> tqdm:
+    columns, lines = shutil.get_terminal_size()  # tqdm would draw nothing on a terminal that reports no size
+    return tqdm(
+        desc=stage,
+        initial=fraction,
+        total=1.0,
+        bar_format="{desc} [{bar:20}] {percentage:.0f}%",
+        ascii=" #",
+        leave=False,
+        miniters=0,
+        ncols=columns - 1,
+        nrows=lines,
+    )
 
 
 def format_bytes(count: int) -> str:
