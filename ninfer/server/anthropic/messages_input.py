@@ -14,9 +14,9 @@ from ninfer.errors import PromptError
 from ninfer.server.anthropic.messages_output import MessagesWriter
 from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError
-from ninfer.server.parsing.fields import Fields
+from ninfer.server.parsing.fields import Fields, refuse_foreign_formats
 from ninfer.server.parsing.overrides import RequestOverrides
-from ninfer.server.parsing.tool_changes import introduce, log_left_out, refuse_foreign_formats, unavailable
+from ninfer.server.parsing.tool_changes import introduce, log_left_out, unavailable
 
 # Claude Code's first system block. It differs between conversations, and means nothing to a model.
 _BILLING_LINE = "x-anthropic-billing-header:"

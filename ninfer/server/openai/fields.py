@@ -3,15 +3,12 @@
 from collections.abc import Callable
 
 from ninfer.chat.settings import MAX_LOGIT_BIAS
-from ninfer.server.parsing.fields import FOREIGN_CONSTRAINTS, Fields, parse_json
+from ninfer.server.parsing.fields import FOREIGN_CONSTRAINTS, STRUCTURED_OUTPUTS, Fields, parse_json
 from ninfer.server.parsing.overrides import RequestOverrides
 
 MAX_SAMPLES = 128  # OpenAI's limit for `n`
 
-_STRUCTURED_OUTPUTS = ("json", "regex", "choice", "grammar")  # the kinds in vLLM's `structured_outputs`
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")  # the first that is given counts
-
-FOREIGN_CONSTRAINTS |= {f"guided_{kind}": kind for kind in _STRUCTURED_OUTPUTS}
 
 
 def take_format(overrides: RequestOverrides, form: Fields) -> None:
@@ -48,9 +45,9 @@ def take_constraints(overrides: RequestOverrides, body: Fields) -> None:
     outputs.refuse_unsupported({"structural_tag": ()})
     if outputs.get("json_object", bool):
         overrides.set("json_object", True, outputs.path_of("json_object"))
-    given = [(outputs, kind, kind) for kind in _STRUCTURED_OUTPUTS if kind in outputs]
+    given = [(outputs, kind, kind) for kind in STRUCTURED_OUTPUTS if kind in outputs]
     if not given and "json_object" not in outputs and any(name in outputs for name in outputs.json):
-        raise outputs.error("", f"takes one of {', '.join(_STRUCTURED_OUTPUTS)}")
+        raise outputs.error("", f"takes one of {', '.join(STRUCTURED_OUTPUTS)}")
     given += [
         (body, name, kind) for name, kind in FOREIGN_CONSTRAINTS.items() if name in body and body.json[name] != ""
     ]

@@ -12,9 +12,8 @@ from ninfer.server.openai.response_store import ResponseStore, StoredResponse, i
 from ninfer.server.openai.responses_items import kind_of, read_items
 from ninfer.server.openai.responses_output import ResponsesWriter
 from ninfer.server.openai.responses_tools import Toolbox, flat_name
-from ninfer.server.parsing.fields import Fields, Json
+from ninfer.server.parsing.fields import Fields, Json, refuse_foreign_formats
 from ninfer.server.parsing.overrides import RequestOverrides
-from ninfer.server.parsing.tool_changes import refuse_foreign_formats
 
 _MAX_METADATA = 16, 64, 512  # pairs, and characters in a key and in a value
 

@@ -9,8 +9,15 @@ from typing import Any
 from ninfer.chat.arguments import has_surrogates
 from ninfer.server.errors import ApiError
 
-# The top-level names that llama.cpp, SGLang and older vLLM have for those kinds.
-FOREIGN_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
+STRUCTURED_OUTPUTS = ("json", "regex", "choice", "grammar")  # the kinds of constraint in vLLM's `structured_outputs`
+# The top-level fields that llama.cpp, SGLang and older vLLM have for those kinds.
+FOREIGN_CONSTRAINTS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+    **{f"guided_{kind}": kind for kind in STRUCTURED_OUTPUTS},
+}
 MAX_DEPTH = 128  # far within Python's recursion limit, which parsing, echoing and rendering must all respect
 MAX_VALUES = 2_000_000  # parsing holds the GIL and takes memory for each, and no context has room for this many
 MAX_OBJECTS = 32_768  # in one list, such as the messages; a template takes seconds over more
@@ -95,6 +102,13 @@ class Fields:
             if name in self and self.json[name] not in neutral:
                 allowed = f", or send {json.dumps(neutral[0])}" if neutral else ""
                 raise self.error(name, f"is not supported; leave it out{allowed}", "unsupported_parameter")
+
+
+def refuse_foreign_formats(body: Fields, own_field: str) -> None:
+    """Ignoring another API's constraint would return free text to a client that counts on it."""
+    for name in ("response_format", "structured_outputs", *FOREIGN_CONSTRAINTS):
+        if name in body and not (name == "response_format" and body.json[name] in ({}, {"type": "text"})):
+            raise body.error(name, f"is not supported on this route; send {own_field}", "unsupported_parameter")
 
 
 def parse_body(data: bytes) -> Fields:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 
 from ninfer.chat.conversation import Tool
-from ninfer.server.parsing.fields import FOREIGN_CONSTRAINTS, Fields
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +23,3 @@ def log_left_out(kinds: Iterable[str]) -> None:
     """`kinds` are the types of tools that only the API's maker can run or describe. Agents offer some by default."""
     if names := sorted({re.sub(r"\W", "?", kind[:40]) for kind in kinds}):
         log.info("left out of the prompt, as this server has no such tools: %s", ", ".join(names[:8]))
-
-
-def refuse_foreign_formats(body: Fields, own_field: str) -> None:
-    """Ignoring another API's constraint would return free text to a client that counts on it."""
-    for name in ("response_format", "structured_outputs", *FOREIGN_CONSTRAINTS):
-        if name in body and not (name == "response_format" and body.json[name] in ({}, {"type": "text"})):
-            raise body.error(name, f"is not supported on this route; send {own_field}", "unsupported_parameter")
