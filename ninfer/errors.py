@@ -6,7 +6,15 @@ class NinferError(Exception):
 
 
 class OptionError(NinferError):
-    """An option or request setting has a value that cannot be used."""
+    """An option or request setting has a value that cannot be used.
+
+    `option` is the keyword of the one at fault, such as max_new, where that is known. The message calls it by its flag,
+    and the server puts the name of the client's JSON field in that flag's place.
+    """
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class ThinkingConflictError(OptionError):
@@ -25,7 +33,8 @@ class ConstraintError(OptionError):
     """
 
     def __init__(self, message: str, subject: str, problem: str = "invalid") -> None:
-        super().__init__(message, subject, problem)
+        super().__init__(message, subject)
+        self.args = message, subject, problem  # pickle passes these to the constructor
         self.subject = subject
         self.problem = problem
 

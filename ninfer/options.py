@@ -13,6 +13,11 @@ from ninfer.errors import OptionError
 GROUPS = ("model", "memory", "speculative decoding", "context cache", "vision", "scheduling", "device and kernels")
 
 
+def flag_of(name: str) -> str:
+    """The command line's spelling of an option's keyword."""
+    return "--" + name.replace("_", "-")
+
+
 @attrs.frozen
 class Option:
     """One setting: the keyword `name` in Python, and `--name` with dashes on the command line."""
@@ -31,7 +36,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
 
     def parse(self, text: str) -> Any:
         """One value as it is written on a command line."""
@@ -75,7 +80,7 @@ class Option:
             wanted += f" of at least {self.minimum}"
         if self.choices:
             wanted = ("one of " if self.kind is str else f"{wanted} or ") + ", ".join(self.choices)
-        return OptionError(f"{self.flag} takes {wanted}, not {value!r}")
+        return OptionError(f"{self.flag} takes {wanted}, not {value!r}", self.name)
 
 
 @attrs.frozen(kw_only=True)
@@ -271,5 +276,5 @@ class Options(CacheOptions):
             raise OptionError(f"unknown option: {min(unknown)}; the options are {', '.join([*known, *of_plugins])}")
         for each in [*declared_options(cls), *plugin_options]:
             if each.needs and keywords.get(each.name) and not keywords.get(each.needs):
-                raise OptionError(f"{each.flag} needs --{each.needs.replace('_', '-')}; add that, or drop {each.flag}")
+                raise OptionError(f"{each.flag} needs {flag_of(each.needs)}; add that, or drop {each.flag}")
         return cls(model=os.fspath(model), plugin_options=of_plugins, **remaining)

@@ -234,15 +234,17 @@ class InputProcessor:
         return self.constraint_compiler().compile(grammar, reply, end_of_thinking)
 
     def _check_support(self, conversation: Conversation, settings: Settings) -> None:
-        for name, ids in (("--stop-token-id", settings.stop_token_id), ("logit_bias", settings.logit_bias)):
-            if max(ids, default=0) >= self.tokenizer.size:
-                raise OptionError(f"{name} takes an id below {self.tokenizer.size}, not {max(ids)}")
+        for option, name in (("stop_token_id", "--stop-token-id"), ("logit_bias", "logit_bias")):
+            if max(ids := getattr(settings, option), default=0) >= self.tokenizer.size:
+                raise OptionError(f"{name} takes an id below {self.tokenizer.size}, not {max(ids)}", option)
         if len(self._stop_tokens.union(settings.stop_token_id)) > MAX_STOP_TOKENS:
-            raise OptionError(f"give at most {MAX_STOP_TOKENS - len(self._stop_tokens)} of --stop-token-id")
+            raise OptionError(
+                f"give at most {MAX_STOP_TOKENS - len(self._stop_tokens)} of --stop-token-id", "stop_token_id"
+            )
         if conversation.tools and not self._jinja.reads("tools"):
             raise PromptError("the chat template has no place for tools; leave them out, or use --chat-template")
         if settings.thinking and not self._thinking:
-            raise OptionError("--thinking needs a model that reasons, and this one does not")
+            raise OptionError("--thinking needs a model that reasons, and this one does not", "thinking")
         effort_is_idle = settings.reasoning_effort not in (None, "none") and not self._jinja.reads("reasoning_effort")
         if effort_is_idle and not self._warned_of_effort:
             self._warned_of_effort = True
@@ -253,7 +255,9 @@ class InputProcessor:
         if tokens is None:
             return None
         if not (self._thinking and prompt.starts_thinking):
-            raise OptionError("--thinking-budget needs a model and a chat template that reason before they answer")
+            raise OptionError(
+                "--thinking-budget needs a model and a chat template that reason before they answer", "thinking_budget"
+            )
         if output_limit <= tokens:
             return None
         closing = tuple(self.tokenizer.encode_prompt(self._thinking.closing))
@@ -261,7 +265,8 @@ class InputProcessor:
         if most < 1:
             raise ThinkingBudgetError(
                 f"--thinking-budget needs room for {len(closing) + 2} output tokens, and there is room for "
-                f"{output_limit}; raise --max-new or --max-context"
+                f"{output_limit}; raise --max-new or --max-context",
+                "thinking_budget",
             )
         return ThinkingBudget(min(tokens, most), self.tokenizer.control_ids[self._thinking.end], closing)
 

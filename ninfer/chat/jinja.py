@@ -47,7 +47,9 @@ class JinjaTemplate:
     def given(self, variables: Mapping[str, Any]) -> "JinjaTemplate":
         """The same template with a request's own variables, which yield to those passed to `render`."""
         if taken := variables.keys() & _OWN_VARIABLES:
-            raise OptionError(f"template_variables cannot set {min(taken)}, which comes from the request itself")
+            raise OptionError(
+                f"template_variables cannot set {min(taken)}, which comes from the request itself", "template_variables"
+            )
         template = copy.copy(self)
         template._given = variables
         return template

@@ -17,18 +17,22 @@ _OUTPUT_FORMATS = ("json_object", "json_schema", "grammar", "regex", "choice")
 
 def _logprobs(value: Any) -> int | None:
     if value is not None and (type(value) is not int or not 0 <= value <= MAX_TOP_LOGPROBS):
-        raise OptionError(f"logprobs takes a number of alternatives from 0 to {MAX_TOP_LOGPROBS}, not {value!r}")
+        raise OptionError(
+            f"logprobs takes a number of alternatives from 0 to {MAX_TOP_LOGPROBS}, not {value!r}", "logprobs"
+        )
     return value
 
 
 def _logit_bias(value: Any) -> Mapping[int, float]:
     if not isinstance(value, Mapping):
-        raise OptionError("logit_bias takes a mapping from token ids to numbers")
+        raise OptionError("logit_bias takes a mapping from token ids to numbers", "logit_bias")
     for token_id, bias in value.items():
         if type(token_id) is not int or token_id < 0:
-            raise OptionError(f"the keys of logit_bias are token ids, and {token_id!r} is not one")
+            raise OptionError(f"the keys of logit_bias are token ids, and {token_id!r} is not one", "logit_bias")
         if type(bias) not in (int, float) or not abs(bias) <= MAX_LOGIT_BIAS:
-            raise OptionError(f"logit_bias takes numbers from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}, not {bias!r}")
+            raise OptionError(
+                f"logit_bias takes numbers from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}, not {bias!r}", "logit_bias"
+            )
     return dict(value)
 
 
@@ -46,7 +50,7 @@ def _grammar(value: Any) -> str | None:
 
 def _template_variables(value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        raise OptionError("template_variables takes a mapping from names to JSON values")
+        raise OptionError("template_variables takes a mapping from names to JSON values", "template_variables")
     return dict(value)
 
 
@@ -107,17 +111,28 @@ class Settings:
         if len(formats := self.output_formats) > 1:
             raise OptionError(f"an answer can have one format, and both {formats[0]} and {formats[1]} were given")
         if self.continue_final_message and formats:
-            raise OptionError(f"--continue-final-message conflicts with {formats[0]}, which is about a whole answer")
+            raise OptionError(
+                f"--continue-final-message conflicts with {formats[0]}, which is about a whole answer",
+                "continue_final_message",
+            )
         if self.continue_final_message and (self.thinking or self.thinking_budget):
-            raise ThinkingConflictError("--continue-final-message leaves no place for thinking; turn that off")
+            raise ThinkingConflictError(
+                "--continue-final-message leaves no place for thinking; turn that off", "continue_final_message"
+            )
         if self.thinking and self.reasoning_effort == "none":
-            raise ThinkingConflictError("--thinking conflicts with --reasoning-effort none; drop one of them")
+            raise ThinkingConflictError(
+                "--thinking conflicts with --reasoning-effort none; drop one of them", "thinking"
+            )
         if self.wants_thinking is False:
             off = "--no-thinking" if self.thinking is False else "--reasoning-effort none"
             if self.thinking_budget is not None:
-                raise ThinkingConflictError(f"--thinking-budget conflicts with {off}; drop one of them")
+                raise ThinkingConflictError(
+                    f"--thinking-budget conflicts with {off}; drop one of them", "thinking_budget"
+                )
             if self.reasoning_effort not in (None, "none"):
-                raise ThinkingConflictError(f"--reasoning-effort conflicts with {off}; drop one of them")
+                raise ThinkingConflictError(
+                    f"--reasoning-effort conflicts with {off}; drop one of them", "reasoning_effort"
+                )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Settings":

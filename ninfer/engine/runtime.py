@@ -150,7 +150,7 @@ class EngineThread:
         if len(job.prompt) >= table.max_context:
             raise ContextLengthError(len(job.prompt), table.max_context)
         if job.max_new is not None and job.max_new < 1:
-            raise OptionError(f"--max-new takes an integer of at least 1, not {job.max_new}")
+            raise OptionError(f"--max-new takes an integer of at least 1, not {job.max_new}", "max_new")
         if len(job.stop_tokens) > MAX_STOP_TOKENS:
             raise OptionError(f"a request may have {MAX_STOP_TOKENS} stop tokens, not {len(job.stop_tokens)}")
         if not 0 <= (job.top_logprobs or 0) <= MAX_TOP_LOGPROBS:

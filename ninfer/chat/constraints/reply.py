@@ -14,9 +14,11 @@ _ANY_TEXT = "/(?s:.+)/?"  # which holds no control token, and so no call
 def callable_tools(conversation: Conversation, settings: Settings) -> tuple[Tool, ...]:
     by_name = {tool.name: tool for tool in conversation.tools}
     if unknown := set(settings.allowed_tools) - by_name.keys():
-        raise OptionError(f"--allowed-tools names {min(unknown)!a}, which is not among the request's tools")
+        raise OptionError(
+            f"--allowed-tools names {min(unknown)!a}, which is not among the request's tools", "allowed_tools"
+        )
     if settings.tool_choice == "required" and not by_name:
-        raise OptionError("--tool-choice required needs at least one tool")
+        raise OptionError("--tool-choice required needs at least one tool", "tool_choice")
     if settings.tool_choice == "none":
         return ()
     return tuple(by_name[name] for name in dict.fromkeys(settings.allowed_tools or by_name))
@@ -35,7 +37,9 @@ def reply_expression(
     call = template.call_grammar(grammar, tools) if tools else None
     if call is None:
         if settings.tool_choice == "required":
-            raise OptionError(f"--tool-choice required cannot be met, as {template.name} models write no calls")
+            raise OptionError(
+                f"--tool-choice required cannot be met, as {template.name} models write no calls", "tool_choice"
+            )
         return answer or _ANY_TEXT
     calls = f'{call} ("\\n" {call})*' if settings.parallel_tool_calls else call
     if settings.tool_choice == "required":

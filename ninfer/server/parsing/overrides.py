@@ -1,13 +1,12 @@
 """The settings that a request asks for, and how they combine with the server's flags."""
 
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, OptionError
-from ninfer.options import Option, declared_options
+from ninfer.options import Option, declared_options, flag_of
 from ninfer.server.errors import ApiError, as_api_error
 from ninfer.server.options import ServerOptions
 from ninfer.server.parsing.fields import Fields
@@ -20,7 +19,6 @@ _UNLIMITED = (-1, -2)  # as output limits; the second is llama.cpp's "until the 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _SERVER_WIDE = (*_SAMPLING, "seed", "greedy", "thinking", "reasoning_effort", "reasoning_loop", "preserve_thinking")
 _THINKING = ("thinking", "reasoning_effort", "thinking_budget")
-_FLAG = re.compile(r"(?<![\w'\"-])--(no-)?([a-z]+(?:-[a-z]+)*)")
 
 
 def default_flags() -> list[Option]:
@@ -116,18 +114,13 @@ class RequestOverrides:
         return dict(zip(_THINKING, settled, strict=True))
 
     def reword(self, error: OptionError) -> ApiError:
-        """The chat layer names a setting by its flag, and a client knows it by its field."""
-        named: list[str] = []
-
-        def field(flag: re.Match[str]) -> str:
-            if (name := self._fields.get(flag[2].replace("-", "_"))) is None:
-                return flag[0]
-            named.append(name)
-            return f"turning {name} off" if flag[1] else name
-
+        """Names the setting at fault by the client's JSON field, where the chat layer named it by its flag."""
         refusal = as_api_error(error)
-        message = _FLAG.sub(field, refusal.message)
-        subject = getattr(error, "subject", None) or message.partition(" ")[0]
-        in_tool = isinstance(error, ConstraintError) and subject not in self._fields  # no format of that kind was set
-        param = next(iter(named), "tools" if in_tool else self._fields.get(subject))
-        return ApiError(refusal.status, message, refusal.code, param)
+        if error.option is None or (field := self._fields.get(error.option)) is None:
+            # A constraint that no field of the request set comes from a tool's schema.
+            param = "tools" if isinstance(error, ConstraintError) else None
+            return ApiError(refusal.status, refusal.message, refusal.code, param)
+        message = refusal.message
+        if not isinstance(error, ConstraintError):  # these name no flag, and may quote the client's text
+            message = message.replace(flag_of(error.option), field, 1)
+        return ApiError(refusal.status, message, refusal.code, field)
