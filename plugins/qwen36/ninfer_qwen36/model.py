@@ -20,7 +20,8 @@ from ninfer.plugin import (
     with_media,
 )
 from ninfer_qwen36.config import Config
-from ninfer_qwen36.gdn.op import HEAD, TAPS, DeltaRule
+from ninfer_qwen36.gdn.op import DeltaRule
+from ninfer_qwen36.gdn.spec import HEAD, TAPS
 from ninfer_qwen36.moe import MixtureOfExperts
 
 # Where the text model lies: in Qwen's files, in text-only exports, and in some fine-tunes.

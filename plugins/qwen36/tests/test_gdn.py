@@ -87,4 +87,4 @@ def test_rejected_drafts_leave_no_trace(device, width, kept_by_round):
         out = run(device, rule, (1, start, width, pending), width, kept=kept)
         np.testing.assert_array_equal(out, singly[start : start + kept])
         start, pending = start + kept, kept
-    np.testing.assert_array_equal(*device.download(rule.state))
+    np.testing.assert_array_equal(*device.download(rule.spec.state))
