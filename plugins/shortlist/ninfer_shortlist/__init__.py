@@ -14,6 +14,7 @@ from ninfer.plugin import (
     linear,
     score,
 )
+from ninfer_groupwise_int.formats import Q4
 
 _SHARE = 131072 / 248320  # of the vocabulary; as in the published files
 _STORED_IDS = "draft_head.token_ids"
@@ -57,7 +58,7 @@ class DraftHead:
         else:
             whole, vocabulary = context.target.stored_head, context.vocabulary
             ids = shortlist(whole.stored.shape[0], vocabulary.added_ids if vocabulary else frozenset())
-            self._matrix = weights.matrix({"head": whole.select(ids)}, format="q4")
+            self._matrix = weights.matrix({"head": whole.select(ids)}, format=Q4.name)
         self._ids = weights.constant(ids)
 
     def logits(self, batch: Batch, hidden: Tensor) -> Projection:
