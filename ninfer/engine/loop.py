@@ -234,7 +234,7 @@ class EngineCore:
         self._chunk_in_flight = request, start + count, wait
 
     def _queue_round_within(self, prefilling: Request) -> None:
-        """Queues a round inside a prefill chunk. Preemption is impossible there, so it is skipped if pages are short."""
+        """Queues a round inside a prefill chunk, unless pages are short: nothing can be preempted mid-chunk."""
         try:
             if self.scheduler.decoding(prefilling) and self.scheduler.can_grow():
                 self._read_chunk()  # its request is told of it before any token

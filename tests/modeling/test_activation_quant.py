@@ -11,6 +11,7 @@ import pytest
 from support import checkpoints
 from support.runs import alone, among_strangers
 
+from ninfer import Engine, service
 from ninfer.devices.card import Card
 from ninfer.devices.dry import DryDevice
 from ninfer.engine.cache.identity import identify
@@ -131,12 +132,12 @@ class FaultyDevice(EmulatedDevice):
 
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
-    config, tensors, _ = checkpoints.llama()
+    config, tensors, template = checkpoints.llama()
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         codes = (tensors[name].astype(np.float32) * 512).astype(ml_dtypes.float8_e4m3fn)
         scales = {f"{name}_scale": np.array(1 / 512, np.float32), name[:-6] + "input_scale": np.ones((), np.float32)}
         tensors |= {name: codes, **scales}
-    return checkpoints.write(tmp_path_factory.mktemp("models") / "calibrated", config, tensors)
+    return checkpoints.write(tmp_path_factory.mktemp("models") / "calibrated", config, tensors, template)
 
 
 def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calibrated, caplog):
@@ -146,7 +147,6 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
     def start(**options):
         plan = plan_for(ada, calibrated, max_context=80, **options)
         runner = launch.load(plan, FaultyDevice(ada), None)
-        assert "prefill activations" not in plan.as_loaded(runner.loaded_model).as_json()["plugins"]
         return identify(plan.model_spec, runner.loaded_model), logits_along(runner, checkpoints.PROMPT[:70], [1])
 
     with pytest.raises(DeviceError, match=r"fp8 fails its check.* from its definition.* --prefill-activations bf16"):
@@ -157,6 +157,17 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
     expected_identity, expected = start(prefill_activations="bf16")
     assert identity == expected_identity
     np.testing.assert_array_equal(logits, expected)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_plan_reports_the_format_that_passed_its_check(calibrated, monkeypatch, is_faulty):
+    require("emulator")
+    ada = attrs.evolve(EMULATED_CARD, capability=89)
+    monkeypatch.setattr(service, "find_card", lambda options: ada)
+    monkeypatch.setattr(launch, "open_device", lambda plan: (FaultyDevice if is_faulty else EmulatedDevice)(ada))
+    with Engine(calibrated, max_context=80, max_concurrency=1) as engine:
+        plugins = engine.plan.as_json()["plugins"]
+    assert plugins.get("prefill activations") == (None if is_faulty else "fp8 where calibrated")
 
 
 def test_only_a_narrow_format_enters_the_identity_of_stored_contexts(small_qwen):
