@@ -1,4 +1,4 @@
-"""Times the context cache through the server, on loopback: `python benchmarks/time_cache.py MODEL FOLDER`.
+"""Times prefix caching through the server, on loopback: `python benchmarks/time_cache.py MODEL FOLDER`.
 
 MODEL needs only its config, template and tokenizer, since the weights are random. FOLDER is on the disk to be timed.
 """
@@ -14,24 +14,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support.timing import serving
+from server_process import RANDOM_WEIGHTS, serving
 
 LINES = [line for line in Path(argparse.__file__).read_text().splitlines() if line.strip()]
 AGENTS, TURNS = 4, 5
 
 
 def text_of(client, tokens, seed):
-    """Lines of code in an order of their own, of about so many tokens."""
+    """Returns about `tokens` tokens of source code, with its lines in an order that follows from `seed`."""
     lines = random.Random(seed).choices(LINES, k=tokens // 4)
     return "\n".join(lines[: len(lines) * tokens // client.count("\n".join(lines))])
 
 
 def first_token(client, log, text):
-    """(where the prefix came from, seconds until the whole reply of one token is back, prompt tokens)."""
+    """Returns (the prefix's cache tier, seconds until a whole reply of one token is back, prompt tokens)."""
     started = time.perf_counter()
     client.chat([{"role": "user", "content": text}], max_tokens=1)
     seconds = time.perf_counter() - started
-    time.sleep(0.1)  # for the record to be written
+    time.sleep(0.1)  # the server logs the record after it has replied
     record = [each for each in map(json.loads, log.read_text().splitlines()) if each["event"] == "request_done"][-1]
     return record["cache_tier"], seconds, record["prompt_tokens"]
 
@@ -63,7 +63,7 @@ def report_disk(store):
 
 
 def run_agent(client, history_tokens, number):
-    """The usage of each turn after the first. A short unrelated request follows every turn."""
+    """Returns the usage of each turn after the first. A short unrelated request follows every turn."""
     messages = [{"role": "system", "content": text_of(client, history_tokens // 20, "instructions")}]
     for index in range(19):
         content = text_of(client, history_tokens // 20, f"{number} {index}")
@@ -80,7 +80,7 @@ def run_agent(client, history_tokens, number):
 
 def main(model, folder, scale):
     store, log = folder / "store", folder / "requests.jsonl"
-    common = "--kv-dtype", "int8", "--context-store", str(store), "--request-log-jsonl", str(log)
+    common = *RANDOM_WEIGHTS, "--kv-dtype", "int8", "--context-store", str(store), "--request-log-jsonl", str(log)
 
     def sizes(context, pool):
         return "--max-context", str(int(context * scale)), "--kv-capacity", str(int(pool * scale))
@@ -110,7 +110,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder")
-    parser.add_argument("--scale", type=float, default=1.0, help="of every length, for a small model")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length, for a small model")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         main(arguments.model, Path(scratch), arguments.scale)

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import sys
+import lzma
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
-from support.chat import folder_checkpoint, real_tokenizer_json, user
 
+from ninfer.chat.from_json import read_conversation
 from ninfer.chat.input_processor import InputProcessor
 from ninfer.chat.settings import Settings
 from ninfer_qwen36.template import QwenTemplate
@@ -25,7 +26,7 @@ def call(key, value):
 
 
 def cases():
-    """(name, output, tools, settings)."""
+    """Yields (name, output, tools, settings)."""
     person = record(age={"type": "integer"}, role={"enum": ["admin", "user"]}, bio={"type": ["string", "null"]})
     people = [{"age": age, "role": "user", "bio": "She writes about the trams of Lisbon."} for age in range(100)]
     document = json.dumps({"people": people}, indent=2)
@@ -41,17 +42,22 @@ def cases():
     yield "custom tool", call("input", patch), [{"type": "custom", "name": "write", "format": form}], {}
 
 
+def weightless_checkpoint(folder):
+    """The test data has Qwen's config and template without weights, and its tokenizer in compressed form."""
+    files = {path.name: path.read_bytes() for path in (folder / "Qwen3.6-27B").iterdir() if path.is_file()}
+    files["tokenizer.json"] = lzma.decompress((folder / "tokenizer/tokenizer.json.xz").read_bytes())
+    return SimpleNamespace(location="Qwen3.6-27B", config=json.loads(files["config.json"]), resource=files.get)
+
+
 def main(data):
-    files = {"tokenizer.json": real_tokenizer_json(data)}
-    input_processor = InputProcessor(
-        folder_checkpoint(data / "data/checkpoints/Qwen3.6-27B", files), QwenTemplate("qwen"), 8192
-    )
+    input_processor = InputProcessor(weightless_checkpoint(data / "data/checkpoints"), QwenTemplate("qwen"), 8192)
     input_processor.constraint_compiler()
     for name, output, tools, settings in cases():
         tokens = input_processor.tokenizer.encode_prompt(output)
+        conversation = read_conversation([{"role": "user", "content": "Hi"}], tools)
         for drafts in (3, 15):
             started = time.perf_counter()
-            constraint = input_processor.prepare(user("Hi", tools), Settings(thinking=False, **settings)).job.constraint
+            constraint = input_processor.prepare(conversation, Settings(thinking=False, **settings)).job.constraint
             prepared, rounds = 1000 * (time.perf_counter() - started), []
             for at in range(0, len(tokens), drafts + 1):
                 started = time.thread_time()
@@ -64,4 +70,6 @@ def main(data):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("test_data", type=Path)
+    main(parser.parse_args().test_data)

@@ -12,7 +12,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support.timing import serving
+from server_process import RANDOM_WEIGHTS, serving
 
 import ninfer
 
@@ -35,12 +35,12 @@ PETS = {
 
 
 def unseen(text):
-    """So that no cache helps."""
+    """Gives the text a unique start, so that the prefix cache misses."""
     return f"{uuid.uuid4()}: {text}"
 
 
 def token_rate(generate):
-    """Output tokens a second over all streams, prefill included. `generate` returns its number of tokens."""
+    """Measures output tokens a second over all streams, prefill included. `generate` returns its token count."""
     rates = []
     for _ in range(1 + REPEATS):
         started = time.perf_counter()
@@ -56,7 +56,10 @@ def time_streams(model):
         in_process = token_rate(lambda prompt: engine.generate(prompt, **settings).output_tokens)
     print(f"Python API: {in_process:.1f} tok/s")
 
-    with serving(model, *SIZES, "--max-concurrency", str(STREAMS)) as client, ThreadPoolExecutor(1) as pool:
+    with (
+        serving(model, *RANDOM_WEIGHTS, *SIZES, "--max-concurrency", str(STREAMS)) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
         done = threading.Event()
 
         def report(label):
@@ -81,7 +84,7 @@ def time_streams(model):
 
 
 def time_schema(model):
-    with serving(model, *SIZES, "--spec", "mtp", "--lm-head-draft") as client:
+    with serving(model, *RANDOM_WEIGHTS, *SIZES, "--spec", "mtp", "--draft-tokens", "3", "--lm-head-draft") as client:
         for label, fields in {"free": {"ignore_eos": True}, "JSON schema": {"response_format": PETS}}.items():
             runs = [
                 client.stream(PROMPT, max_tokens=OUTPUT_TOKENS, enable_thinking=False, **fields) for _ in range(REPEATS)

@@ -1,7 +1,7 @@
 """Times the vision tower on a 1024 x 1024 image against transformers, at the published geometry with random weights.
 
-Needs a GPU, PyTorch and transformers: `python benchmarks/time_vision.py`. Times are medians on the host's clock, from the
-call until the GPU is done. Errors are relative to transformers in float32.
+Needs a GPU, PyTorch and transformers: `python benchmarks/time_vision.py`. Times are medians on the host's clock,
+from the call until the GPU is done. Errors are relative to transformers in float32.
 """
 
 import collections
@@ -9,18 +9,21 @@ import functools
 import statistics
 import time
 
+import numpy as np
 import torch
 import transformers
-from support import multimodal
-from support.full_tower import Reference, download, our_tower
+from full_tower import Reference, download, our_tower
 
+from ninfer.plugin import Preset
 from ninfer.testing.devices import card_of, relative_error
+from ninfer_qwen36.vision.processor import QwenProcessor
 
 RUNS, REPEATS = 21, 20
-CLIPS = {
-    "the image": multimodal.noise(0, 1, 1024, 1024, 3),
-    "an image of two slabs": multimodal.noise(1, 1, 1248, 1888, 3),
-    "a video": multimodal.noise(2, 10, 224, 352, 3),
+PROCESSOR = QwenProcessor(Preset("with the published sizes", {}), 16384)
+CLIPS = {  # [frames, height, width, RGB]
+    "the image": (1, 1024, 1024, 3),
+    "an image of two slabs": (1, 1248, 1888, 3),
+    "a video": (10, 224, 352, 3),
 }
 
 
@@ -70,10 +73,8 @@ def measure(kind, reference, clips, expected, theirs):
 
 
 def main(kinds=("cuda_portable", "cuda"), where="cuda", **geometry):
-    reference, clips = (
-        Reference(where, **geometry),
-        {name: multimodal.PUBLISHED.cut(each) for name, each in CLIPS.items()},
-    )
+    reference, rng = Reference(where, **geometry), np.random.default_rng(0)
+    clips = {name: PROCESSOR.cut(rng.integers(256, size=shape, dtype=np.uint8)) for name, shape in CLIPS.items()}
     expected = {name: reference.embeddings(pixels) for name, pixels in clips.items()}
     reference.to_bfloat16()
     print(

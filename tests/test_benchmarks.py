@@ -7,7 +7,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import attrs
+import chart
+import floors
 import pytest
+import targets
 
 from ninfer.bench import kernels, matmul_rate, session
 from ninfer.devices.card import Card
@@ -29,12 +32,6 @@ d = {{ title = "D", engine = "good", prefill = 9, figure = "ms", target = 1e9 }}
 
 
 @pytest.fixture
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
-    return __import__
-
-
-@pytest.fixture
 def table(tmp_path, small_llama):
     (tmp_path / "table.toml").write_text(TABLE.format(model=small_llama))
     return tmp_path / "table.toml"
@@ -49,16 +46,23 @@ def test_a_failed_row_loses_no_other(table, tmp_path):
     assert (done.returncode, done.stdout.count("MISSED"), done.stdout.count("FAILED")) == (1, 1, 1)
 
 
-def test_a_missing_pytorch_is_named_before_any_row_is_timed(scripts, monkeypatch, capsys):
+@pytest.mark.parametrize("script", sorted(FOLDER.glob("time_*.py")), ids=lambda path: path.stem)
+def test_a_timing_script_finds_its_imports_without_pytest(script, tmp_path):
+    if "import torch" in script.read_text():
+        pytest.importorskip("torch")
+    code = f"import sys; sys.path.insert(0, {str(FOLDER)!r}); import {script.stem}"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_missing_pytorch_is_named_before_any_row_is_timed(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SystemExit):
-        scripts("targets").main(["--torch"])
+        targets.main(["--torch"])
     assert "--torch needs PyTorch" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
-def test_rows_on_a_card_have_floors_and_kernels_and_make_a_chart(kind, scripts, table, monkeypatch):
-    targets, chart = scripts("targets"), scripts("chart")
+def test_rows_on_a_card_have_floors_and_kernels_and_make_a_chart(kind, table, monkeypatch):
     if require(kind) == "emulator":
         monkeypatch.setattr(session, "find_card", lambda options: attrs.evolve(card_of(kind), memory_bytes=1 << 30))
         monkeypatch.setattr(launch, "open_device", lambda plan: open_test_device(kind))
@@ -76,8 +80,7 @@ def test_rows_on_a_card_have_floors_and_kernels_and_make_a_chart(kind, scripts, 
     assert float(filled.get("width")) == float(track.get("width")) / 4
 
 
-def test_the_floors_of_a_real_model_match_a_count_by_hand(scripts, monkeypatch):
-    targets, floors = scripts("targets"), scripts("floors")
+def test_the_floors_of_a_real_model_match_a_count_by_hand(monkeypatch):
     monkeypatch.setattr(session, "find_card", lambda options: Card.nominal(80 << 30))
     settings = targets.parse([])
     plan = targets.plan_engine(settings, "dense", ["decode"])

@@ -143,7 +143,7 @@ def test_a_model_that_cannot_see_refuses_the_flag(small_llama):
 @pytest.mark.parametrize("kind", ["cuda", "cuda_portable"], indirect=True)
 def test_at_the_published_size(kind):
     pytest.importorskip("torch")
-    from support.full_tower import Reference, download, our_tower
+    from full_tower import Reference, download, our_tower
 
     reference = Reference()
     with our_tower(kind, reference) as (device, encode):

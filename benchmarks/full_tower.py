@@ -44,12 +44,12 @@ class Reference:
         return None
 
     def to_bfloat16(self):
-        """As loading in bfloat16 leaves it: the rotary frequencies stay in float32."""
+        """Casts the weights as loading in bfloat16 would, which leaves the RoPE frequencies in float32."""
         for weights in self.model.parameters():
             weights.data = weights.data.bfloat16()
 
     def encoder(self, pixels):
-        """A function that encodes a Clip's pixels. Its input already lies on the device, in the weights' type."""
+        """Returns a function that encodes a Clip's pixels. Its input already lies on the device, in the weights' type."""
         pictures, rows, columns, _ = pixels.shape
         values = torch.tensor(pixels, device=self.where).reshape(4 * pictures * rows * columns, 3, -1, 256) / 127.5 - 1
         patches = values.expand(-1, 3, 2, 256).reshape(-1, 1536).to(next(self.model.parameters()).dtype)
@@ -62,7 +62,7 @@ class Reference:
 
 @contextlib.contextmanager
 def our_tower(kind, reference):
-    """(device, a function from a Clip's pixels to the pieces of its embeddings), on the reference's weights."""
+    """Loads the reference's weights, and yields (device, a function from pixels to pieces of embeddings)."""
     formats = Registry().weight_formats
 
     def bind(device):
