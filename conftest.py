@@ -13,6 +13,8 @@ from support import checkpoints, multimodal
 from ninfer.engine.width_policy import WidthPolicy
 from ninfer.testing.devices import KINDS, open_test_device, require
 
+pytest_plugins = ["support.cli"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are marked `exhaustive`")

@@ -1,3 +1,5 @@
+"""The fixture `ninfer`, which runs the command line. conftest.py loads it, so every test file can use it."""
+
 import logging
 
 import attrs
@@ -14,7 +16,7 @@ class Outcome:
 
     @property
     def error(self):
-        """The message of a run that failed as it should: status 1, one error line, and no answer."""
+        """The message of a run that failed cleanly, with status 1, one error line and no answer."""
         lines = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
         assert (self.status, self.stdout, lines) == (1, "", self.stderr.splitlines()[-1:])
         return lines[0].removeprefix("error: ")
