@@ -156,7 +156,7 @@ def test_bad_flags(ninfer):
 
 
 def test_our_own_server(ninfer, small_llama):
-    with serving(small_llama, max_context=2048, kv_capacity=8192, spec="ngram") as served:
+    with serving(small_llama, max_context=2048, kv_capacity=8192, spec="ngram", draft_tokens=15) as served:
         fields = json.dumps({"ignore_eos": True, "logit_bias": {"120": 100}})
         flags = "--workload new-code --repeats 2 --max-new 40 --json --request-fields"
         figures = json.loads(ninfer("bench", "--url", served.url, *flags.split(), fields).stdout)["workloads"]

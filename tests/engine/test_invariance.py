@@ -87,7 +87,7 @@ def test_every_width_at_any_acceptance(fast_kind, small_qwen, plain, drafts):
     ids=["none", "mtp", "mtp and copies", "dflash2"],
 )
 @pytest.mark.exhaustive(when=lambda fast_kind, drafter: fast_kind == "cpu" and drafter.get("spec") != "dflash2")
-def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, plain, drafter):
+def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, plain, drafter, steady_round_times):
     if drafter.get("spec") == "dflash2":
         drafter = drafter | {"draft_model": small_dflash2}
     jobs = [Job(prompt=(n, 1, 2), max_new=150, sampling=SAMPLED, top_logprobs=1) for n in range(3)] + plain[0]
@@ -105,7 +105,7 @@ def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, pl
 
 @pytest.mark.parametrize("spec", [None, "mtp", "dflash2"])
 @pytest.mark.parametrize("fast_kind", ["cpu", "cuda", "cuda_portable"], indirect=True)
-def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, spec):
+def test_rounds_in_the_middle_of_a_chunk(fast_kind, small_qwen, small_dflash2, spec, steady_round_times):
     """They change nobody's tokens. The chunk is its prompt's last, and yet those rounds must leave that request out."""
     prompt = tuple(np.random.default_rng(0).integers(256, size=1025).tolist())
     jobs = [Job(prompt=(n, 1), max_new=n, sampling=SAMPLED, top_logprobs=1) for n in (5, 24)]

@@ -32,7 +32,7 @@ class Person(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def trained(tiny_dense):
-    with serving(tiny_dense, model_id="tiny", greedy=True, spec="mtp", max_context=1024) as served:
+    with serving(tiny_dense, model_id="tiny", greedy=True, spec="mtp", draft_tokens=3, max_context=1024) as served:
         yield served
 
 

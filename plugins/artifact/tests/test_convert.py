@@ -48,14 +48,14 @@ def test_a_llama_model_converts_too(fast_kind, small_llama, tmp_path, scheme):
     np.testing.assert_array_equal(logits(fast_kind, second), logits(fast_kind, small_llama, weights=scheme))
 
 
-@pytest.mark.parametrize("spec", ["mtp", "dflash", "dflash2"])
-def test_drafters_travel_with_the_model(tiny_dense, golden, tmp_path, spec):
+@pytest.mark.parametrize(("spec", "drafts"), [("mtp", 3), ("dflash", 7), ("dflash2", 7)])
+def test_drafters_travel_with_the_model(tiny_dense, golden, tmp_path, spec, drafts):
     first, second = tmp_path / "first.ninfer", tmp_path / "second.ninfer"
     drafter = ["--draft-model", f"{tiny_dense}-{spec}"] if spec != "mtp" else []
     assert convert(tiny_dense, first, *drafter) == 0
     assert convert(first, second, "--weights", "q8") == 0
     assert plan_for(None, second).plugins["drafter on offer"] == spec
-    with ninfer.Engine(second, device="cpu", max_context=256, spec=spec) as engine:
+    with ninfer.Engine(second, device="cpu", max_context=256, spec=spec, draft_tokens=drafts) as engine:
         reply = engine.generate(golden["count"]["messages"], greedy=True, thinking=False)
     assert list(reply.token_ids) == golden["count"]["output_ids"]
     assert reply.draft_acceptance > 0.7
@@ -81,7 +81,7 @@ def test_a_stored_draft_head_is_used_in_its_own_order(tiny_dense, golden, tmp_pa
     ids = np.random.default_rng(0).permutation(len(head)).astype(np.int32)
     tensors |= {"draft_head.weight": ArrayTensor(head[ids]), "draft_head.token_ids": ArrayTensor(ids, "int32")}
     ArtifactWriter().write(conversion, tmp_path / "model.ninfer", lambda done, total: None)
-    options = {"device": "cpu", "max_context": 256, "spec": "mtp", "lm_head_draft": True}
+    options = {"device": "cpu", "max_context": 256, "spec": "mtp", "draft_tokens": 3, "lm_head_draft": True}
     with ninfer.Engine(tmp_path / "model.ninfer", **options) as engine:
         assert engine.plan.plugins["weight formats"] == "bf16"  # one made on the spot would be q4
         assert engine.generate(golden["count"]["messages"], greedy=True, thinking=False).draft_acceptance > 0.9

@@ -26,9 +26,10 @@ PERSON = {
 @pytest.fixture(scope="module")
 def engines(tiny_dense):
     options = {"device": "cpu", "max_context": 1024}
+    drafters = {"spec": "mtp", "draft_tokens": 3, "ngram_draft_tokens": 15, "ngram_min_match": 4}
     with (
         ninfer.Engine(tiny_dense, **options) as plain,
-        ninfer.Engine(tiny_dense, spec="mtp", ngram_draft_tokens=15, ngram_min_match=4, **options) as drafting,
+        ninfer.Engine(tiny_dense, **drafters, **options) as drafting,
     ):
         yield plain, drafting
 
