@@ -1,4 +1,4 @@
-"""A device that runs the real kernel sources on the CPU, compiled by the system's C++ compiler.
+"""A CUDA emulator: the system's C++ compiler builds the real kernel sources, and each GPU thread runs as a fiber.
 
 It finds wrong indexing and layouts, missing waits and barriers, misaligned accesses and overruns. It says nothing of
 speed, or of races between blocks or kernels.
@@ -9,17 +9,18 @@ import functools
 import mmap
 import os
 import re
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 from ninfer import system
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import PORTABLE_SHARED_BYTES, Card
-from ninfer.devices.compiler import cached_file, in_parallel
+from ninfer.devices.compiler import cached_file
 from ninfer.devices.device import WORKSPACE, Argument, GroupScales, c_arguments
 from ninfer.devices.numpy_device import NumpyDevice
 from ninfer.devices.program import Program
@@ -27,16 +28,17 @@ from ninfer.devices.tensor import Tensor
 from ninfer.errors import DeviceError
 
 HERE = Path(__file__).parent
+_TWIN = HERE / "ptx_twin.h"
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = (
     *("-xc++", "-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off"),
     *("-fvisibility=hidden", "-U_FORTIFY_SOURCE"),  # a fortified longjmp refuses to change stacks
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 )
-# A kernel needs neither the C++ runtime nor the special functions of <math.h>, which are a third of its compile time.
-KERNEL_FLAGS = ("-fno-exceptions", "-D_GLIBCXX_BITS_SPECFUN_H", "-pipe", "-nodefaultlibs", "-lgcc")
+# A kernel needs neither the C++ runtime nor the special functions of <math.h>, and compiles sooner without.
+_KERNEL_FLAGS = ("-fno-exceptions", "-D_GLIBCXX_BITS_SPECFUN_H", "-pipe")
 
-# Few multiprocessors, so that small matrices are tiled and split as large ones are on a real card.
+# The card has few SMs, so that small matrices are tiled and split as large ones are on a real card.
 EMULATED_CARD = Card(
     name="emulated GPU",
     capability=86,
@@ -48,30 +50,43 @@ EMULATED_CARD = Card(
 )
 
 
-def _build(source: str, *more_flags: str) -> Path:
-    command = [COMPILER, *FLAGS, "-", *more_flags]
+def _run_compiler(*arguments: str | Path, source: str = "") -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "output")
+        command = [COMPILER, *FLAGS, *arguments, "-o", output]
+        done = subprocess.run(command, input=source, text=True, capture_output=True)
+        if done.returncode:
+            raise DeviceError(f"a kernel does not compile for the emulator:\n{done.stderr}")
+        return output.read_bytes()
 
-    def run_compiler() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "library.so")
-            done = subprocess.run([*command, "-o", library], input=source, text=True, capture_output=True)
-            if done.returncode:
-                raise DeviceError(f"a kernel does not compile for the emulator:\n{done.stderr}")
-            return library.read_bytes()
 
-    return cached_file(f"{command} {source}", ".so", run_compiler)
+def _precompiled_header() -> Path:
+    """Returns a header of the twin's system includes. The compiler finds its precompiled form beside it."""
+    text = "".join(re.findall(r"^#include <.*\n", _TWIN.read_text(), re.MULTILINE))
+    version = Path(shutil.which(COMPILER) or COMPILER).stat().st_mtime_ns
+    recipe = f"{COMPILER} {version} {FLAGS} {_KERNEL_FLAGS} {text}"
+    header = cached_file(recipe, ".h", text.encode)
+    cached_file(recipe, ".h.gch", lambda: _run_compiler(*_KERNEL_FLAGS, "-c", "-xc++-header", header))
+    return header
 
 
 def _build_program(program: Program) -> Path:
-    source = program.source(ptx_header=HERE / "ptx_twin.h")
+    source = program.source(ptx_header=_TWIN)
     kernels = re.findall(r"^KERNEL\(.*?\)\s+(\w+)\(", source, re.MULTILINE)
-    return _build(source + "".join(f"EXPORT_KERNEL({name})\n" for name in kernels), *KERNEL_FLAGS)
+    source += "".join(f"EXPORT_KERNEL({name})\n" for name in kernels)
+    flags = *_KERNEL_FLAGS, "-", "-nodefaultlibs", "-lgcc"
+
+    def build() -> bytes:
+        return _run_compiler("-include", _precompiled_header(), *flags, source=source)
+
+    return cached_file(f"{COMPILER} {FLAGS} {flags} {source}", ".so", build)
 
 
 @functools.cache
 def _fibers() -> ctypes.CDLL:
     source = (HERE / "fibers.h").read_text() + (HERE / "fibers.cpp").read_text()
-    library = ctypes.CDLL(str(_build(source)), mode=ctypes.RTLD_GLOBAL)
+    path = cached_file(f"{COMPILER} {FLAGS} {source}", ".so", lambda: _run_compiler("-", source=source))
+    library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
     library.run_grid.restype = ctypes.c_char_p
     return library
 
@@ -83,7 +98,10 @@ def _library(program: Program) -> ctypes.CDLL:
 
 
 class EmulatedDevice(NumpyDevice):
-    """Only one may be running a kernel at a time."""
+    """Compiles each kernel at its first launch, since a test launches only about half of those in a plan.
+
+    The fibers' state is global, so only one such device may run a kernel at a time.
+    """
 
     card: Card
 
@@ -91,17 +109,14 @@ class EmulatedDevice(NumpyDevice):
         super().__init__(card)
 
     def _take(self, purpose: str, nbytes: int) -> Tensor:
-        """Each allocation ends where an inaccessible page begins, and scratch memory starts as NaN."""
-        usable = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        """Each allocation ends at a guard page, and scratch memory starts as NaN."""
+        usable = ceil_div(nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
         system.make_guard_page(pages.ctypes.data + usable)
         memory = pages[(usable - nbytes) // 32 * 32 :][:nbytes]
         if purpose == WORKSPACE:
             memory[:] = 0xFF
         return Tensor(memory.ctypes.data, memory.shape, memory.dtype, memory)
-
-    def compile(self, programs: Iterable[Program], progress: Callable[[int, int], None] | None = None) -> None:
-        in_parallel(_build_program, programs, progress)
 
     def launch(
         self, program: Program, kernel: str, grid: tuple[int, ...], threads: int, *arguments: Argument, shared: int = 0
