@@ -73,12 +73,16 @@ def test_golden_prompts_and_replies(test_data):
         assert (reply.reasoning, reply.text) == (reasoning, text), case["name"]
 
 
+@pytest.fixture(scope="module")
+def library(test_data):
+    return tokenizers.Tokenizer.from_str(real_tokenizer_json(test_data))
+
+
 @pytest.mark.parametrize("template_file", TEMPLATE_FILES)
-def test_real_templates_and_tokenizer_agree_with_transformers(test_data, template_file):
+def test_real_templates_and_tokenizer_agree_with_transformers(test_data, library, template_file):
     folder, vocabulary = test_data / "data/checkpoints", real_tokenizer_json(test_data)
     checkpoint = folder_checkpoint(folder / "Qwen3.8-27B", {"tokenizer.json": vocabulary})
     input_processor = InputProcessor(checkpoint, QwenTemplate("qwen"), 8192, str(folder / template_file))
-    library = tokenizers.Tokenizer.from_str(vocabulary)
 
     cases = [(case["messages"], case["tools"], case["template_kwargs"]) for case in text_cases(test_data)]
     for variables in ({}, {"enable_thinking": False}, {"enable_thinking": True, "reasoning_effort": "medium"}):

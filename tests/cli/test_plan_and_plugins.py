@@ -6,11 +6,11 @@ import pytest
 from ninfer.cli.plan import parse_size
 
 
-def test_plan_as_a_table_and_as_json(ninfer):
-    argv = ["plan", "qwen3.8-27b", "--weights", "groupwise-int", "--gpu-memory", "24GiB", "--max-context", "8192"]
+def test_plan_as_a_table_and_as_json(ninfer, small_qwen):
+    argv = ["plan", small_qwen, "--gpu-memory", "24GiB", "--max-context", "1024", "--kv-capacity", 1 << 21]
     plan, table = json.loads(ninfer(*argv, "--json").stdout), ninfer(*argv)
     assert plan["weights_bytes"] < plan["total_bytes"] < 24 * 2**30
-    assert plan["max_context"] == plan["kv_capacity"] == 8192
+    assert (plan["max_context"], plan["kv_capacity"]) == (1024, 1 << 21)
     assert table.status == 0
     assert re.search(rf"^total +{plan['total_bytes'] / 2**30:.2f} GiB$", table.stdout, re.MULTILINE)
 

@@ -70,6 +70,7 @@ def covering(programs):
 @pytest.mark.parametrize("target", CARDS, ids=lambda each: f"sm_{each.capability}")
 @pytest.mark.parametrize("choose", [covering, list], ids=["every path", "every shape"])
 @pytest.mark.exhaustive(when=lambda choose: choose is list)
+@pytest.mark.exhaustive(when=lambda target: target.capability == 86)  # sm_80's instructions, in sm_89's shared memory
 def test_every_kernel_compiles(target, choose):
     if os.environ.get("CI") != "true":
         pytest.importorskip("cupy_backends", reason="NVRTC comes with the extras cuda12 and cuda13")

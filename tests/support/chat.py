@@ -1,5 +1,6 @@
 """Checkpoints that exist only in memory, and a scripted engine, for testing the chat layer without a model."""
 
+import functools
 import json
 import lzma
 
@@ -64,6 +65,7 @@ def folder_checkpoint(folder, files=None):
     return MemoryCheckpoint(found | (files or {}), json.loads(found["config.json"]))
 
 
+@functools.cache
 def real_tokenizer_json(test_data):
     return lzma.decompress((test_data / "data/checkpoints/tokenizer/tokenizer.json.xz").read_bytes()).decode()
 
