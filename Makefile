@@ -13,13 +13,22 @@ CUDA := $(shell $(PYTHON) -c "import ctypes; v = ctypes.c_int(); \
 
 C_SOURCES = $(shell find ninfer plugins tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: run test lint
+.PHONY: run test quick lint
 
 run: $(VENV)/.has-$(or $(CUDA),ninfer)
 	$(VENV)/bin/ninfer $(MODEL) --prompt "$$PROMPT" $(FLAGS)
 
-test: $(VENV)/.has-test $(if $(CUDA),$(VENV)/.has-$(CUDA)) $(if $(NINFER_TEST_DATA),$(VENV)/.has-conformance)
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(FLAGS)
+PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test quick: $(VENV)/.has-test $(if $(CUDA),$(VENV)/.has-$(CUDA)) $(if $(NINFER_TEST_DATA),$(VENV)/.has-conformance)
+
+# The whole suite. FLAGS=--exhaustive adds the slow cases that repeat others.
+test:
+	$(PYTEST) $(FLAGS)
+
+# The quick tier takes under two minutes on two cores. It has some tests of every package, and needs no GPU.
+quick:
+	$(PYTEST) @tests/quick.txt -k 'not (emulator or cuda or for_a_gpu)' $(FLAGS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
