@@ -1,5 +1,6 @@
-"""The least time that a piece of work can take: its bytes at the card's bandwidth, or its arithmetic at the card's
-matmul rate, whichever is longer. Norms, recurrences, sampling and all writes are taken to be free.
+"""Roofline bounds on time: the bytes at the card's bandwidth or the FLOPs at its matmul rate, whichever is longer.
+
+Norms, recurrences, sampling and all writes are taken to be free.
 """
 
 from ninfer.bench.kernels import matrices_by_tensor, matrix_among
@@ -40,7 +41,7 @@ def prefill_seconds(loaded_model, tokens, attention_width, rates, matmul_rate):
 
 
 def turn_seconds(runner, cached, new, attention_width, rates):
-    """A chunk of the new tokens, which attend to the cached ones too, and then a round."""
+    """A turn is one chunk of new tokens, which attend to the cached ones too, and then one round."""
     loaded_model, rate = runner.loaded_model, rates["matmul_flops_per_second"]
     cache_seconds = cached * loaded_model.memory.page_bytes / PAGE_TOKENS / rates["read_bytes_per_second"]
     attention = max(cache_seconds, 4 * attention_width * new * cached / rate)
@@ -52,10 +53,10 @@ def turn_seconds(runner, cached, new, attention_width, rates):
 
 
 def _bytes_read(loaded_model, matrix, tokens):
-    """Of experts, those that so many tokens choose when routing is uniform."""
+    """Counts the bytes of weights read. In an MoE layer, it assumes that the tokens are routed uniformly."""
     return matrix.data.nbytes * (1 - (1 - loaded_model.weights.matrices[matrix]) ** tokens)
 
 
 def _operations(loaded_model, matrix):
-    """For one token."""
+    """Counts the operations for one token."""
     return 2 * loaded_model.weights.matrices[matrix] * sum(map(len, matrix.parts.values())) * matrix.columns

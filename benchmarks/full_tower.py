@@ -49,7 +49,7 @@ class Reference:
             weights.data = weights.data.bfloat16()
 
     def encoder(self, pixels):
-        """Returns a function that encodes a Clip's pixels. Its input already lies on the device, in the weights' type."""
+        """Returns a function that encodes a Clip's pixels, which are already on the device in the weights' type."""
         pictures, rows, columns, _ = pixels.shape
         values = torch.tensor(pixels, device=self.where).reshape(4 * pictures * rows * columns, 3, -1, 256) / 127.5 - 1
         patches = values.expand(-1, 3, 2, 256).reshape(-1, 1536).to(next(self.model.parameters()).dtype)

@@ -83,7 +83,7 @@ def plan_engine(settings, engine, names):
 
 
 def floor_of(settings, session, workload, result, rates):
-    """Each figure that the row could have, at its physical limit."""
+    """Returns each figure that the row could have, at its roofline bound."""
     if not rates["matmul_flops_per_second"]:
         return {}
     session.take_device()
@@ -133,8 +133,8 @@ def measure(settings, names):
     for engine in dict.fromkeys(rows[name]["engine"] for name in names):
         of_engine = [name for name in names if rows[name]["engine"] == engine]
         plan = plan_engine(settings, engine, of_engine)
-        narrow = plan.options.prefill_activations
-        rates = known_rates[narrow] = known_rates.get(narrow) or ceilings(plan)
+        lowbit = plan.options.prefill_activations
+        rates = known_rates[lowbit] = known_rates.get(lowbit) or ceilings(plan)
         with contextlib.closing(Session(plan)) as session:
             for name in of_engine:
                 yield "row", measure_row(settings, session, name, rates)
@@ -158,7 +158,7 @@ def work(settings, names, connection):
 
 
 def from_a_child(settings, names):
-    """What `measure` yields, and ("failed", why) if it does not get to the end."""
+    """Yields what `measure` yields in a child process, and ("failed", why) if that does not get to the end."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=work, args=(settings, names, theirs), daemon=True)
@@ -226,7 +226,7 @@ def describe_machine(row):
 
 
 def time_torch_matmuls():
-    """(what torch_matmuls.py found, if anything; whether that is all). It prints its own table."""
+    """Runs torch_matmuls.py, which prints its own table. Returns (its results, if any; whether they are whole)."""
     print(flush=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "matmuls.json")

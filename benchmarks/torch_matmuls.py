@@ -37,13 +37,13 @@ TOKENS, COPIES, RUNS, GROUP = (1, 4, 8, 16), 8, 7, 64
 
 
 def in_turn(shapes, make):
-    """A matrix for each of the shapes."""
+    """Picks a matrix for each of the shapes."""
     make = functools.cache(lambda shape, copy, make=make: make(*shape))
     return [make(shape, shapes[:index].count(shape) % COPIES) for index, shape in enumerate(shapes)]
 
 
 def seconds_of(replay_and_wait):
-    """By the host's clock, for both sides alike."""
+    """Times by the host's clock, for PyTorch and for ninfer alike."""
     runs = []
     for _ in range(2 + RUNS):
         start = time.perf_counter()
@@ -53,7 +53,7 @@ def seconds_of(replay_and_wait):
 
 
 def our_passes(device, shapes, weight_format, fill):
-    """For each number of tokens, what runs all the matmuls."""
+    """Provides a function that runs all the matmuls, for each number of tokens."""
 
     def make(rows, columns):
         part = MatrixPart("w", RandomTensor((rows, columns), 1, columns**-0.5), weight_format)

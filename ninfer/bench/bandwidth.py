@@ -1,4 +1,4 @@
-"""How fast a device can read its own memory."""
+"""Measures a device's memory bandwidth, which is the ceiling for decoding."""
 
 import functools
 import statistics
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 32 << 10
 
 
 def read_bandwidth(device: Device, nbytes: int) -> float:
-    """Bytes a second, over `nbytes` of data, which should be far more than the cache. Takes a new device."""
+    """Returns bytes read a second over `nbytes`, which should far exceed the cache. `device` must be newly opened."""
     blocks = nbytes // _BLOCK_BYTES
     device.reserve(blocks * _BLOCK_BYTES + ALIGNMENT, {})
     data = device.allocate("data", (blocks, _BLOCK_BYTES // 2), BF16)

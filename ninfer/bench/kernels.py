@@ -1,4 +1,4 @@
-"""The time of each kernel in a round or in a chunk of a prompt.
+"""A per-kernel profiler for one decode round or one prefill chunk.
 
 A pass runs as it always does, on real data, but kernel by kernel and with each between two events. So no kernel
 overlaps its neighbours, and their sum can exceed the time of the pass. The engine must serve no request
@@ -27,11 +27,11 @@ from ninfer.weights.matrix import Matrix
 STALL = program(Path(__file__).with_name("stall.cu"))
 _STALL_STEPS, _KERNELS_A_STALL = 1 << 20, 32  # about 8 ms, which leaves the host 250 us to queue each kernel
 _PASSES = 3
-ROUND_TOKENS = (3 + 2 * _PASSES + 1) * MAX_WIDTH  # that `round_kernels` can add to a sequence
+ROUND_TOKENS = (3 + 2 * _PASSES + 1) * MAX_WIDTH  # the most that `round_kernels` adds to a sequence
 
 
 def round_kernels(session: Session, decode: Decode) -> Json:
-    """The plan must have room for ROUND_TOKENS after the workload's context."""
+    """Profiles one round. The plan must have room for ROUND_TOKENS after the workload's context."""
     runner, slots = session.runner, list(range(decode.concurrency))
     session.take_device()
     for slot in slots:
@@ -48,14 +48,14 @@ def round_kernels(session: Session, decode: Decode) -> Json:
 
 
 def chunk_kernels(session: Session, prompt_tokens: int) -> Json:
-    """Of a prompt's last whole chunk."""
+    """Profiles the last whole chunk of a prompt."""
     count = min(prompt_tokens - 1, session.plan.options.chunk_tokens)
     start = (prompt_tokens - 1) // count * count - count
     return _chunk_kernels(session, prompt_tokens, start, count)
 
 
 def turn_kernels(session: Session, turn: Turn) -> Json:
-    """Of the chunk that has a turn's new tokens, or the first such."""
+    """Profiles the first chunk of a turn's new tokens."""
     count, length = min(turn.new, session.plan.options.chunk_tokens), turn.cached + turn.new
     return _chunk_kernels(session, length, turn.cached - 1, count)
 
@@ -69,7 +69,7 @@ def _chunk_kernels(session: Session, prompt_tokens: int, start: int, count: int)
 
 
 def matrix_among(arguments: Iterable[object], matrices: dict[int, Matrix]) -> Matrix | None:
-    """`matrices` is from `matrices_by_tensor`."""
+    """Finds the matrix among a kernel's arguments. `matrices` comes from `matrices_by_tensor`."""
     return next((matrices[id(each)] for each in arguments if id(each) in matrices), None)
 
 
@@ -99,7 +99,7 @@ def _profile(session: Session, title: str, whole: Sequence[float], run: Callable
 
 
 def _time_kernels(session: Session, run: Callable[[], object]) -> dict[str, list[float]]:
-    """The seconds of each call, by the kernel's name, less what two events take with nothing between them."""
+    """Returns the seconds of each call by the kernel's name, less the overhead of an empty pair of events."""
     device, matrices = session.loaded_model.device, matrices_by_tensor(session.loaded_model.weights.matrices)
     stall = functools.partial(device.launch, STALL, "stall", (1,), 32, _STALL_STEPS, None)
     timers: list[tuple[str, Callable[[], float]]] = []

@@ -1,4 +1,4 @@
-"""How fast a GPU multiplies matrices, which is the ceiling for prefill."""
+"""Measures a GPU's matmul throughput, which is the ceiling for prefill."""
 
 import functools
 import statistics
@@ -14,7 +14,7 @@ _BATCHES, _MATMULS = 15, 100  # long enough for a card to reach its power limit:
 
 
 def matmul_rate(device: Device, operands: np.dtype = BF16) -> float:
-    """Operations a second of cuBLASLt, on square matrices of bfloat16, E4M3 or int8. Takes a new device."""
+    """Returns cuBLASLt's FLOP/s on square matrices of bfloat16, E4M3 or int8. `device` must be newly opened."""
     shape = SIZE, SIZE
     device.reserve(3 * aligned(4 * SIZE * SIZE) + _WORKSPACE_BYTES, {})
     x, weights = (device.allocate("data", shape, operands) for _ in range(2))

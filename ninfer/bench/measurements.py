@@ -19,18 +19,18 @@ from ninfer.messages import Job, Started, Statistics
 from ninfer.ops.verify.op import BASE_WIDTH, MAX_WIDTH
 
 _LONGEST_WARM_UP = 8192  # tokens; a longer prompt warms the card up by itself
-_COPIED_TOKENS = 80  # at a prompt's end, for copy drafts to match
+_COPIED_TOKENS = 80  # these end the prompt, so that n-gram drafting finds a match
 _LISTENER_PROMPT = 64
 
 
 def _head_start(prompt_tokens: int, width: int = BASE_WIDTH) -> int:
-    """The most tokens that a request can decode while a neighbour's prompt is read."""
+    """Returns the most tokens that a request can decode during a neighbour's chunked prefill."""
     return width * (prompt_tokens // PREFILL_TOKENS_PER_ROUND + 8)
 
 
 @attrs.frozen(kw_only=True)
 class Decode:
-    """One request's figures, while all its neighbours decode too. Each has a prompt of its own."""
+    """Measures one request's decode speed while all its neighbours decode too. Each has a prompt of its own."""
 
     context: int
     tokens: int
@@ -48,7 +48,7 @@ class Decode:
         return Needs(least, [least, *[most] * (self.concurrency - 1)])
 
     def run(self, session: Session, repeats: int) -> Json:
-        """Every run has the same prompts and new seeds, so only the first prefills, if the context cache has room."""
+        """Every run has the same prompts and new seeds, so only the first prefills, if the prefix cache has room."""
         prompts = [session.prompt(self.context) for _ in range(self.concurrency)]
         session.runner.skipping = self.made_up_context
         try:
@@ -93,7 +93,7 @@ class Decode:
 
 @attrs.frozen
 class Prefill:
-    """From submitting a prompt that no cache has, to its first output token."""
+    """Measures the time to first token (TTFT) of a prompt that is not in the prefix cache."""
 
     tokens: int
 
@@ -111,7 +111,7 @@ class Prefill:
 
 @attrs.frozen(kw_only=True)
 class Turn:
-    """An agent's turn: from submitting a cached conversation with some new tokens, to its first output token."""
+    """Measures the time to first token of an agent's turn: a cached conversation with some new tokens."""
 
     cached: int
     new: int
@@ -138,7 +138,7 @@ class Turn:
 
 @attrs.frozen
 class Gap:
-    """The longest that a decoding request waits for its next output, while a neighbour's prompt is read."""
+    """Measures a decoding request's worst inter-token latency during a neighbour's prefill."""
 
     tokens: int
 
@@ -175,7 +175,7 @@ class Gap:
 
 
 def _first_token_seconds(session: Session, prompt: tuple[int, ...], cached: int = 0) -> float:
-    """The context cache must supply the first `cached` tokens."""
+    """Times a prompt to its first token. The prefix cache must supply the first `cached` tokens."""
     job = session.job(prompt, 1)
     session.runtime.wait_until_idle()
     started = time.perf_counter()

@@ -13,7 +13,7 @@ _GPU_SENSOR, _SM_CLOCK, _MEMORY_CLOCK = 0, 1, 2  # as in nvml.h
 
 
 class Sensors:
-    """Inside a `with` block, a thread reads them five times a second."""
+    """Inside a `with` block, a thread polls the sensors five times a second."""
 
     def __init__(self, cuda_index: int, nvml: str = NVML_LIBRARY, cuda: str = CUDA_DRIVER_LIBRARY) -> None:
         self._library: ctypes.CDLL | None = None
@@ -36,7 +36,7 @@ class Sensors:
         self._thread.join()
 
     def as_json(self) -> dict[str, Any]:
-        """Of the last `with` block."""
+        """Returns the readings of the last `with` block."""
         version = ctypes.create_string_buffer(96)
         self._call("nvmlSystemGetDriverVersion", version, len(version))
         limit = self._read("EnforcedPowerLimit")
@@ -71,7 +71,7 @@ class Sensors:
 
 
 def _bus_id(index: int, cuda: str) -> bytes:
-    """Such as b"0000:01:00.0", or empty."""
+    """Returns the card's PCI bus id, such as b"0000:01:00.0", or empty bytes if it is unknown."""
     device, text = ctypes.c_int(), ctypes.create_string_buffer(32)
     with contextlib.suppress(OSError, AttributeError):
         driver = ctypes.CDLL(cuda)

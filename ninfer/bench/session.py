@@ -28,14 +28,14 @@ from ninfer.weights.activation_formats import LOWBIT_FORMATS
 
 Json = dict[str, Any]
 
-# A usual preset for reasoning, so that the sampler does its usual work.
+# These are usual settings for reasoning, so that the sampler does its usual work.
 _SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
 _CONTEXT_FULL = "a request filled its context before the measurement ended; raise --max-context"
 
 
 class Needs(NamedTuple):
-    context: int  # without which the workload cannot run
-    lengths: Sequence[int]  # that the requests that run at once can come to, at worst
+    context: int  # the least context in which the workload can run
+    lengths: Sequence[int]  # the greatest length of each request that runs at the same time
 
 
 class Workload(Protocol):
@@ -61,7 +61,7 @@ def plan_for(options: Options, workloads: Sequence[Workload], registry: Registry
         pool = PAGE_TOKENS * max(sum(pages_for(length) + 1 for length in each.lengths) for each in needs)
         longest = max(max(each.lengths) for each in needs)
         options = attrs.evolve(options, max_context=longest, kv_capacity=options.kv_capacity or pool)
-        if not (options.no_prefix_reuse or options.gpu_checkpoints):  # for the prompts that repeats resume
+        if not (options.no_prefix_reuse or options.gpu_checkpoints):  # room for snapshots of repeated prompts
             options = attrs.evolve(options, gpu_checkpoints=2 * slots)
     plan = resolve(options, find_card(options), registry)
     if isinstance(plan.checkpoint, Preset) and not options.random_weights:
@@ -71,7 +71,7 @@ def plan_for(options: Options, workloads: Sequence[Workload], registry: Registry
 
 
 def ceilings(plan: ResidencyPlan) -> Json:
-    """What the plan's device can do at best. To be measured before the model takes its memory."""
+    """Measures the device's bandwidth and matmul rates. Call it before the model takes its memory."""
     bandwidth = rate = lowbit_rate = None
     if plan.card or plan.c_compiler:
         beyond_caches = 4 << 30 if plan.card else min(max(plan.weights_bytes, 256 << 20), 1 << 30)
@@ -80,9 +80,9 @@ def ceilings(plan: ResidencyPlan) -> Json:
     if plan.card:
         with contextlib.closing(launch.open_device(plan)) as device:
             rate = matmul_rate(device)
-    if plan.card and (narrow := LOWBIT_FORMATS.get(plan.options.prefill_activations or "")) and not narrow.grouped:
+    if plan.card and (lowbit := LOWBIT_FORMATS.get(plan.options.prefill_activations or "")) and not lowbit.grouped:
         with contextlib.closing(launch.open_device(plan)) as device:
-            lowbit_rate = matmul_rate(device, narrow.codes)
+            lowbit_rate = matmul_rate(device, lowbit.codes)
     return {"read_bytes_per_second": bandwidth, "matmul_flops_per_second": rate, "narrow_flops_per_second": lowbit_rate}
 
 
@@ -99,11 +99,11 @@ class Session:
         self._random = np.random.default_rng(0)
 
     def prompt(self, tokens: int) -> tuple[int, ...]:
-        """A new random one."""
+        """Returns a new random prompt."""
         return tuple(self._random.integers(self.loaded_model.token_limit, size=tokens).tolist())
 
     def job(self, prompt: tuple[int, ...], max_new: int | None) -> Job:
-        """With a new seed."""
+        """Returns a job with a new seed."""
         sampling = attrs.evolve(_SAMPLING, seed=int(self._random.integers(2**63)))
         return Job(prompt=prompt, sampling=sampling, max_new=max_new)
 
@@ -117,7 +117,7 @@ class Session:
 
 
 def await_tokens(handle: RequestHandle) -> None:
-    """Until the request's next output."""
+    """Waits for the request's next output."""
     for update in handle:
         if isinstance(update, Tokens):
             return

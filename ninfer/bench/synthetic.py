@@ -1,4 +1,4 @@
-"""A long context without its prefill. Decoding reads as many bytes from it as from a real one."""
+"""A synthetic long context, made without its prefill. Decoding reads as many bytes from it as from a real one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ninfer.ops.slots import PAGE_TOKENS
 
 
 class SkippingRunner:
-    """Stands in for a ModelRunner. While `skipping`, a prompt's first chunk is run, and its KV rows serve for the rest."""
+    """Wraps a ModelRunner. While `skipping`, it runs only a prompt's first chunk, whose KV rows serve for the rest."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.skipping = False

@@ -1,1 +1,1 @@
-"""Checks a device's kernels against their NumPy definitions."""
+"""`ninfer check`: compares a device's kernels with their reference implementations in NumPy."""

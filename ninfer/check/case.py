@@ -1,4 +1,4 @@
-"""One check: the same work on two devices, and how far its results may differ."""
+"""A check runs the same work on a device and in NumPy, and says how far the results may differ."""
 
 import contextlib
 import math
@@ -33,11 +33,11 @@ NUMPY = Target(None, None, NumpyDevice)
 
 
 class Values(NamedTuple):
-    """A result, a row for each token. Its error is that of the worst row, relative to the row's length."""
+    """A result with a row for each token. Its error is that of the worst row, relative to the row's L2 norm."""
 
     rows: np.ndarray
     tolerance: float
-    outliers: float = 0.0  # the share of the rows that may be worse
+    outliers: float = 0.0  # the fraction of the rows that may be worse
 
     def error_of(self, actual: np.ndarray) -> float:
         expected, actual = self.rows.astype(np.float64), actual.astype(np.float64)
@@ -48,7 +48,7 @@ class Values(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """A result of integers, such as tokens. Its error is the share of them that differ."""
+    """A result of integers, such as tokens. Its error is the fraction of them that differ."""
 
     rows: np.ndarray
     tolerance: float = 0.0
@@ -65,15 +65,15 @@ class Case(Protocol):
     def name(self) -> str: ...
 
     def run(self, target: Target, device: Device) -> Results:
-        """On a new device of that kind. The inputs must not depend on the device, nor on any result."""
+        """Runs the case on a new device of the target's kind. No input may depend on the device or on a result."""
 
     def dry_run(self, target: Target) -> DryDevice | None:
-        """What `run` needs, unless it compiles its kernels and reserves its memory by itself."""
+        """Finds the kernels and memory that `run` needs. A case that prepares its own device returns None."""
 
 
 @attrs.frozen
 class OpCase:
-    """Calls ops directly."""
+    """A case that calls ops directly, without a model."""
 
     name: str
     _work: Callable[[Device], Results]
@@ -90,9 +90,9 @@ class OpCase:
 @attrs.frozen
 class Outcome:
     name: str
-    kernels: list[str]  # that it ran
+    kernels: list[str]  # the kernels that the case ran
     errors: dict[str, tuple[float, float]] = attrs.field(factory=dict)  # result -> its error and the tolerance
-    fault: str | None = None  # which stopped it
+    fault: str | None = None  # the error that stopped the case
 
     @property
     def wrong(self) -> list[str]:
@@ -104,17 +104,17 @@ class Outcome:
 
 
 def run_all(cases: Sequence[Case], target: Target, progress: Callable[[int, int], None]) -> Iterator[Outcome]:
-    """A case that fails, in whatever way, does not stop the others."""
-    rehearsals: dict[str, DryDevice | None] = {}
+    """Yields each case's outcome. A case that fails, in whatever way, does not stop the others."""
+    dry_runs: dict[str, DryDevice | None] = {}
     for case in cases:
         with contextlib.suppress(Exception):  # it will fail again in its turn
-            rehearsals[case.name] = case.dry_run(target)
+            dry_runs[case.name] = case.dry_run(target)
     with contextlib.suppress(NinferError), contextlib.closing(target.open()) as device:
-        device.compile({each for dry in rehearsals.values() if dry for each in dry.programs}, progress)
+        device.compile({each for dry in dry_runs.values() if dry for each in dry.programs}, progress)
     for case in cases:
         kernels: set[str] = set()
         try:
-            actual = _run_on(target, case, rehearsals.get(case.name) or case.dry_run(target), kernels)
+            actual = _run_on(target, case, dry_runs.get(case.name) or case.dry_run(target), kernels)
             errors = {
                 name: (expected.error_of(actual[name].rows), max(expected.tolerance, actual[name].tolerance))
                 for name, expected in case.run(NUMPY, NUMPY.open()).items()
@@ -127,18 +127,18 @@ def run_all(cases: Sequence[Case], target: Target, progress: Callable[[int, int]
 
 
 def suspects(outcomes: Sequence[Outcome]) -> list[str]:
-    """The kernels that ran in failed cases only."""
+    """Returns the kernels that ran in failed cases only."""
     cleared = {kernel for each in outcomes if each.passed for kernel in each.kernels}
     return sorted({kernel for each in outcomes for kernel in each.kernels} - cleared)
 
 
-def _run_on(target: Target, case: Case, rehearsal: DryDevice | None, kernels: set[str]) -> Results:
+def _run_on(target: Target, case: Case, dry: DryDevice | None, kernels: set[str]) -> Results:
     def note(kernel: str, arguments: Sequence[Any], work: Work) -> None:
         if not kernel.startswith("NumPy:"):
             kernels.add(kernel)
         work()
 
     with contextlib.closing(target.open()) as device, watching(device, note):
-        if rehearsal:
-            device.reserve(sum(rehearsal.allocations.values()), rehearsal.scratch_bytes)
+        if dry:
+            device.reserve(sum(dry.allocations.values()), dry.scratch_bytes)
         return case.run(target, device)

@@ -1,4 +1,4 @@
-"""Attention through a KV codec, in prefill and in rounds."""
+"""Checks attention through a KV codec, in prefill and in decode rounds."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Every kernel that takes a weight format's fragment: quantising, repacking, the embedding and the matmuls."""
+"""Checks the kernels that take a weight format's fragment: quantising, repacking, the embedding and the matmuls."""
 
 import functools
 
@@ -19,12 +19,12 @@ from ninfer.weights.quantize import pack_together
 
 _COLUMNS = 1096  # several records, and the last is partly padding
 _SHAPES = {"3 tokens": (3, False), "13 tokens": (13, False), "45 tokens": (45, False), "prefill": (150, True)}
-_EXACT = 1e-4  # but for the order of float32 sums
+_EXACT = 1e-4  # only the order of float32 sums differs
 _ROUNDED = 0.015  # something on the way is bfloat16; on the CPU, activations may have 8 bits
 
 
 def format_case(weight_format: WeightFormat, multiprocessors: int) -> OpCase:
-    """The matrix has enough rows to give every multiprocessor some."""
+    """Builds a format's case. Its matrix has enough rows to give every SM some."""
     return OpCase(
         f"weight format {weight_format.name}", functools.partial(_run, weight_format, 16 * multiprocessors + 6)
     )
@@ -69,5 +69,5 @@ def _run(weight_format: WeightFormat, rows: int, device: Device) -> Results:
 
 
 def _weights(seed: int, rows: int, columns: int) -> ArrayTensor:
-    """Not a RandomTensor, whose rows a GPU scales by their bound instead of by their peaks."""
+    """Makes weights on the host. A GPU would scale a RandomTensor's rows by their bound instead of their peaks."""
     return ArrayTensor((normal(seed, rows, columns) * columns**-0.5).astype(BF16))

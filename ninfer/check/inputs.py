@@ -30,7 +30,7 @@ class ArrayTensor:
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:
-    """float32 values that bfloat16 holds exactly, so that every device gets the same."""
+    """Returns float32 values that bfloat16 holds exactly, so that every device gets the same inputs."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(BF16).astype(np.float32)
 
 
@@ -65,6 +65,6 @@ def make_projection(device: Device, parts: Mapping[str, np.ndarray]) -> Projecti
 
 
 def read(device: Device, projection: Projection, part: str | None = None) -> np.ndarray:
-    """float32 [tokens, columns]."""
+    """Downloads an op's result as float32 [tokens, columns]."""
     values = device.download(projection.tensor).sum(axis=1, dtype=np.float32)
     return values if part is None else values[:, projection.parts[part]]

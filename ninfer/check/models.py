@@ -1,4 +1,4 @@
-"""A plugin's ops, which only its models can call. Both devices are fed the same tokens, whatever they would sample."""
+"""Checks plugins' own ops through tiny test models. Teacher forcing gives both devices the same tokens."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,8 @@ _PROMPT = 150  # a whole chunk and a short one
 _ROUNDS = 8  # even at the widest, they repeat less than the whole prompt
 _PICTURE = 3, 4  # rows and columns of tokens
 _TOLERANCE = 0.05  # a GPU rounds activations to bfloat16 in every layer
-# With 8 bits, and with 4: that rounding tips some activations to the next code. Loading holds the matmul itself closer.
+# These are for W8A8 and W4A4, where rounding tips some activations to the next code.
+# The check at load time holds the matmul itself to a closer tolerance.
 _LOWBIT_TOLERANCES = 0.25, 0.7
 _DRAFT_TOLERANCE = 0.3  # a near tie changes a draft, and those after it
 
@@ -36,12 +37,12 @@ _DRAFT_TOLERANCE = 0.3  # a near tie changes a draft, and those after it
 @attrs.frozen
 class ModelCase:
     specimen: Specimen
-    _registry: Registry  # which has the specimens' checkpoints
-    narrow: LowbitFormat | None = None  # of its long prefills
+    _registry: Registry  # holds the specimens' checkpoints
+    lowbit: LowbitFormat | None = None  # the activation format of long prefills
 
     @property
     def name(self) -> str:
-        return f"model {self.specimen.name}" + (f", {self.narrow.name} prefill" if self.narrow else "")
+        return f"model {self.specimen.name}" + (f", {self.lowbit.name} prefill" if self.lowbit else "")
 
     def dry_run(self, target: Target) -> None:
         return None
@@ -72,7 +73,7 @@ class ModelCase:
         runner.resume(0, length, texts[0][:8], _CONTEXT)
         results["chunk after rounds"] = _hidden(loaded_model, length - 1, 8)
 
-        tolerance = _LOWBIT_TOLERANCES[self.narrow.grouped] if self.narrow else _TOLERANCE
+        tolerance = _LOWBIT_TOLERANCES[self.lowbit.grouped] if self.lowbit else _TOLERANCE
         compared: Results = {name: Values(rows, tolerance, self.specimen.near_ties) for name, rows in results.items()}
         compared["losses"] = Values(losses[:, None], tolerance / 2, self.specimen.near_ties)
         return compared | ({"drafts": Choices(drafts, _DRAFT_TOLERANCE)} if loaded_model.drafters else {})
@@ -89,18 +90,18 @@ class ModelCase:
             **({"draft_model": _drafter_of(specimen)} if specimen.drafter_config else {}),
             **specimen.options,
         }
-        if self.narrow:
-            keywords["prefill_activations"] = self.narrow.name
-            keywords["weights"] = self.narrow.name if self.narrow.grouped else None  # it takes only weights of its kind
+        if self.lowbit:
+            keywords["prefill_activations"] = self.lowbit.name
+            keywords["weights"] = self.lowbit.name if self.lowbit.grouped else None  # it takes only weights of its kind
         model = specimen.config if isinstance(specimen.config, str) else specimen.name
         options = Options.from_keywords(model, keywords, registry.options)
         return resolve(options, target.card, registry, scoring=True).load(device, None)
 
 
 def model_cases(
-    specimens: Sequence[Specimen], narrow_formats: Sequence[LowbitFormat], plugins: Sequence[object] = ()
+    specimens: Sequence[Specimen], lowbit_formats: Sequence[LowbitFormat], plugins: Sequence[object] = ()
 ) -> list[ModelCase]:
-    """A specimen is left out if the one whose model it shares is missing. `plugins` are as a Registry takes them."""
+    """Builds the cases, leaving out a specimen whose base model is missing. `plugins` are passed to the Registry."""
     own = {each.name: each for each in specimens if not isinstance(each.config, str)}
     specimens = [each for each in specimens if not isinstance(each.config, str) or each.config in own]
 
@@ -115,7 +116,7 @@ def model_cases(
     steady = [each for each in own.values() if not each.near_ties]
     return [
         *(ModelCase(specimen, registry) for specimen in specimens),
-        *(ModelCase(specimen, registry, narrow) for specimen in steady for narrow in narrow_formats),
+        *(ModelCase(specimen, registry, lowbit) for specimen in steady for lowbit in lowbit_formats),
     ]
 
 
@@ -136,7 +137,7 @@ def _media(loaded_model: LoadedModel) -> tuple[Media, ...]:
 
 
 def _rounds(runner: ModelRunner, texts: list[list[int]]) -> tuple[np.ndarray, np.ndarray, int, int]:
-    """Rounds of the narrowest and the widest kind in turn, whose output repeats the prompt so that it can be copied.
+    """Runs the narrowest and the widest rounds in turn. The output repeats the prompt, so n-gram drafts match.
 
     Returns the logits, the drafts, the sequences' length and the last round's width.
     """

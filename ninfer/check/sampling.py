@@ -1,7 +1,8 @@
-"""The second half of a round, on the same logits everywhere: scoring, sampling, ranking and keeping drafts."""
+"""Checks a round's second half on fixed logits: logit processing, sampling, logprobs and draft verification."""
 
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.check.case import Choices, OpCase, Results, Values
 from ninfer.check.inputs import batch_of, make_projection, normal, on_device
 from ninfer.devices.device import Device
@@ -47,7 +48,7 @@ def _run(device: Device) -> Results:
         kept = np.arange(slot % _WIDTH)
         logits[slot, kept, history[slot, 10 + kept]] = 30
     batch = batch_of(device, table, [(0, 0)] * slots, _WIDTH, prefill=False)
-    masks = on_device(device, random.integers(2**32, size=(batch.tokens, -(-_ROWS // 32)), dtype=np.uint32))
+    masks = on_device(device, random.integers(2**32, size=(batch.tokens, ceil_div(_ROWS, 32)), dtype=np.uint32))
     reports = device.allocate("check", (slots,), REPORT)
 
     begin_round(batch, on_device(device, np.arange(slots, dtype=np.int32)))

@@ -83,12 +83,12 @@ def all_cases(registry: Registry, target: Target, portable: bool) -> list[Case]:
     formats = [each for each in registry.weight_formats if each.fragment or not card]
     codecs = [each for each in registry.kv_codecs if not card or (each.keys.fragment(64) and each.values.fragment(64))]
     capability = 0 if card is None else min(card.capability, 86) if portable else card.capability
-    narrow_formats = [each for each in LOWBIT_FORMATS.values() if capability in each.capabilities]
+    lowbit_formats = [each for each in LOWBIT_FORMATS.values() if capability in each.capabilities]
     return [
         *(format_case(each, card.multiprocessors if card else 8) for each in formats),
         *(case for each in codecs for case in codec_cases(each)),
         SAMPLING,
-        *model_cases(list(registry.specimens), narrow_formats),
+        *model_cases(list(registry.specimens), lowbit_formats),
     ]
 
 

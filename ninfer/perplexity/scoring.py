@@ -1,4 +1,4 @@
-"""Cuts texts into overlapping windows, scores them, and adds up the results."""
+"""Sliding-window perplexity: cuts texts into overlapping windows, scores them, and adds up the results."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from ninfer.engine.runner import ModelRunner
 from ninfer.errors import GenerationError
 from ninfer.perplexity.corpus import Stream
 
-_LARGEST_EXPONENT = 709  # of e, in a float
+_LARGEST_EXPONENT = 709  # exp() of more overflows a float
 
 
 @attrs.frozen
@@ -24,7 +24,7 @@ class Window:
 
 
 def windows(tokens: int, context: int, stride: int) -> list[Window]:
-    """Between them they score every token but the first, once."""
+    """Cuts a stream into windows that together score every token but the first, exactly once."""
     later = (Window(at - (context - stride), at, min(at + stride, tokens)) for at in range(context, tokens, stride))
     return [Window(0, 1, min(context, tokens)), *later]
 
@@ -36,7 +36,7 @@ def score_streams(
     stride: int,
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """The report's figures: "overall", "domains", and "streams" with their "windows"."""
+    """Returns the report's figures: "overall", "domains", and "streams" with their "windows"."""
     done, total = 0, sum(len(tokens) - 1 for tokens in streams.values())
     scored: list[dict[str, Any]] = []
     for stream, tokens in streams.items():

@@ -18,7 +18,7 @@ from ninfer.weights.quantize import pack_together
 def make_batch(
     device: Device, spans: Sequence[tuple[int, ...]], width: int, table: SlotTable | None = None, prefill: bool = False
 ) -> Batch:
-    """`spans` are (slot, start, count) or (slot, start, count, pending). It lasts until the next is made."""
+    """`spans` are (slot, start, count) or (slot, start, count, pending). The next batch overwrites this one."""
     table = table or SlotTable.allocate(device, 1, 64, 64)
     tensor = device.scratch("spans", (len(spans),), SPAN)
     device.upload(tensor, np.array([(*span, 0)[:4] for span in spans], SPAN))
@@ -32,7 +32,7 @@ def make_matrix(device: Device, parts: Mapping[str, tuple[np.ndarray, WeightForm
 
 
 def stored_on(device: Device, tensor: StoredTensor, weight_format: WeightFormat) -> np.ndarray:
-    """float32 [rows, columns]: what a device holds after loading the tensor in this format."""
+    """Returns what a device holds after loading the tensor in this format, as float32 [rows, columns]."""
     rows, columns = tensor.shape
     matrix, table = (
         filled_matrix(device, [MatrixPart("w", tensor, weight_format)]),
@@ -43,6 +43,6 @@ def stored_on(device: Device, tensor: StoredTensor, weight_format: WeightFormat)
 
 
 def decoded(weights: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
-    """The weights as the format's NumPy definition rounds them, in float64."""
+    """Returns the weights as the format's reference implementation rounds them, in float64."""
     (packed,) = pack_together([(ArrayTensor(weights), weight_format)])
     return packed.read(0, len(weights)).astype(np.float64)

@@ -22,7 +22,7 @@ from ninfer.plan import ResidencyPlan, launch, resolve
 from ninfer.registry import Registry
 from ninfer.testing.emulator import COMPILER, EMULATED_CARD, EmulatedDevice
 
-# cpu runs the NumPy definitions, and native the CPU's kernels in C.
+# cpu runs the reference implementations in NumPy, and native the CPU's kernels in C.
 # cuda_portable is the same GPU, held to the shared memory and instructions of an RTX 3090.
 KINDS = ["cpu", "native", "emulator", "cuda", "cuda_portable"]
 
@@ -56,7 +56,7 @@ def _open(kind: str) -> Device:
 
 
 def open_test_device(kind: str) -> Device:
-    """A device with room to allocate freely, for tests of single ops. The kind native_portable is C without AVX2."""
+    """Opens a device with room to allocate freely, for tests of single ops. native_portable is C without AVX2."""
     device = _open(kind)
     device.reserve(2 << 30, {})
     return device
@@ -72,7 +72,7 @@ def plan_for(
 def load(
     kind: str, model: Model, plugins: Iterable[object] = (), vocabulary: Vocabulary | None = None, **options: Any
 ) -> tuple[ResidencyPlan, ModelRunner]:
-    """As the engine has them just before its thread starts."""
+    """Returns the plan and the runner, as they are just before the engine's thread starts."""
     if kind == "cpu":
         options.setdefault("device", "numpy")
     plan = plan_for(card_of(kind), model, plugins, **options)

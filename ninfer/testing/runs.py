@@ -1,4 +1,4 @@
-"""Running a loaded model by hand, a pass at a time, with no engine's thread."""
+"""Runs a loaded model one forward pass at a time, without the engine's thread."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from ninfer.messages import Job, Media
 
 
 def start_in_slot_0(runner: ModelRunner, job: Job, limit: int, chunk: int) -> None:
-    """Admits and prefills. Pages are mapped in falling order, which a wrong page table would not survive."""
+    """Admits and prefills a job. Pages are mapped in falling order, which exposes a kernel that skips the table."""
     runner.map_pages(0, range(pages_for(limit))[::-1], 0)
     runner.admit(0, job, limit, [drafter.prepare(job.prompt) for drafter in runner.loaded_model.drafters])
     for start in range(0, len(job.prompt) - 1, chunk):
@@ -20,7 +20,7 @@ def start_in_slot_0(runner: ModelRunner, job: Job, limit: int, chunk: int) -> No
 
 
 def run_round(runner: ModelRunner, drafts: int = 0, slot: int = 0) -> tuple[Round, np.ndarray]:
-    """The round that one slot ran in, and its REPORT."""
+    """Runs one round for one slot, and returns the round and that slot's REPORT."""
     shape = runner.round_for([drafts])
     return shape, runner.end_round(shape, runner.start_round(shape, [slot]), ranked=False)().reports[0]
 
@@ -32,7 +32,7 @@ def logits_along(
     chunk: int = 2048,
     media: tuple[Media, ...] = (),
 ) -> np.ndarray:
-    """The logits that predict each token of `continuation`, when the model is fed those tokens."""
+    """Returns the logits that predict each token of `continuation`, under teacher forcing."""
     job = Job(prompt=tuple(prompt), media=media, forced=tuple(continuation))
     start_in_slot_0(runner, job, len(prompt) + len(continuation), chunk)
     rows: list[np.ndarray] = []

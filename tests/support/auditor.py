@@ -29,7 +29,7 @@ def write_checkpoint(folder):
 
 
 def prefix_hashes(tokens):
-    """Of tokens[:n] for each n from 1."""
+    """Returns the hash of tokens[:n] for each n from 1."""
     with np.errstate(over="ignore"):
         mixed = (np.array(tokens, np.uint64) + np.uint64(1)) * (
             np.arange(len(tokens), dtype=np.uint64) + np.uint64(7)
@@ -102,7 +102,7 @@ class _Model:
 
 
 class SlowCopier(Copier):
-    """Copies aside happen as late as they may, so a missing wait moves the wrong bytes."""
+    """Delays asynchronous copies as long as is allowed, so that a missing wait moves the wrong bytes."""
 
     def __init__(self, rng):
         self.rng, self.queue, self.lock = rng, [], threading.Lock()
@@ -133,7 +133,7 @@ class _SlowTransfer(Transfer):
 
 @contextlib.contextmanager
 def open_loop(model, copier=None, **options):
-    """The engine without its thread. Its store is flushed at the end."""
+    """Yields the engine's core without its thread. The store is flushed at the end."""
     plan = plan_for(None, model, [AuditorPlugin()], **{"prefill_chunk": 128, **options})
     device = NumpyDevice()
     device.copier = copier or device.copier
@@ -151,7 +151,7 @@ def text(length, seed):
 
 
 def submit(loop, prompt, max_new=2, **fields):
-    """(request, the list that gains its updates)."""
+    """Returns (the request, the list that gains its updates)."""
     job, updates = Job(prompt=prompt, max_new=max_new, **fields), []
     request = Request.of(job, len(prompt) + max_new, [], updates.append)
     loop.add(request)

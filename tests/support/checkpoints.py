@@ -58,7 +58,7 @@ def _random(shapes, norm_gain):
 
 
 def qwen():
-    """(config, tensors, template), with an MTP layer."""
+    """Returns (config, tensors, template), with an MTP layer."""
     hidden, width, kinds = 192, 200, ["linear_attention", "full_attention", "linear_attention"]
     config = {
         "model_type": "qwen3_5_text",
@@ -119,7 +119,7 @@ def qwen_moe():
 
 
 def llama():
-    """(config, tensors, template), with a tied head and Llama 3's rotary scaling."""
+    """Returns (config, tensors, template), with a tied head and Llama 3's RoPE scaling."""
     hidden, width = 192, 136
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
     config = {
@@ -144,7 +144,7 @@ def llama():
 
 
 def dflash2():
-    """(config, tensors) of a drafter for `qwen`, with one sliding layer and one full."""
+    """Returns (config, tensors) of a drafter for `qwen`, with one sliding-window layer and one full."""
     hidden, width, rank = 192, 136, 64
     selector = {"selector_rank": rank, "selector_top_k": 16, "conv_kernel_size": 2, "conv_group_size": 16}
     config = {

@@ -1,4 +1,4 @@
-"""A small random model that sees, and media for it.
+"""A small random vision-language model, and media for it.
 
 expected_vision.npz holds what transformers makes of them. After a change here, run make_expected_vision.py.
 """
@@ -31,7 +31,7 @@ _CONTENT = (
 
 
 def write_model(folder):
-    """`checkpoints.qwen` with a tower of two heads of 72, which scales no image up past two tokens a side."""
+    """Writes `checkpoints.qwen` with a tower of two heads of 72. It scales no image up past two tokens a side."""
     text, tensors, template = checkpoints.qwen()
     hidden, width, merged = 144, 208, 576
     matrices = {"merger.linear_fc1": (merged, merged), "merger.linear_fc2": (text["hidden_size"], merged)}
@@ -75,7 +75,7 @@ def pictures_of(frames, digest):
 
 
 def mixed_prompt():
-    """(token ids, media) of all FRAMES, with text around them."""
+    """Returns (token ids, media) for all FRAMES, with text around them."""
     prompt, media = checkpoints.PROMPT[:20], []
     for name, frames in FRAMES.items():
         for picture in pictures_of(frames, name.encode()):
@@ -87,7 +87,7 @@ def mixed_prompt():
 
 
 def encode(loaded_model, pixels):
-    """float32 [tokens, features]."""
+    """Returns the picture's embeddings as float32 [tokens, features]."""
     pieces = loaded_model.media.encoder.encode(chunk_of(loaded_model, 0, 0, 1), pixels)
     return np.concatenate([loaded_model.device.download(piece) for piece in pieces]).astype(np.float32)
 

@@ -22,7 +22,7 @@ class Summary:
 
 
 def ask(client, route, body):
-    """The reply, which must be the same streamed and not."""
+    """Returns the reply, which must be the same streamed and not."""
     body = {"seed": 1, **body}
     whole = summarise(route, client.ok(route, body))
     usage = {"stream_options": {"include_usage": True}} if route == CHAT else {}
@@ -53,7 +53,7 @@ def summarise(route, body):
 
 
 def assemble(route, events):
-    """The body that a stream adds up to."""
+    """Returns the body that a stream adds up to."""
     return {CHAT: _chat, RESPONSES: _response, MESSAGES: _message}[route](events)
 
 

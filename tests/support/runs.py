@@ -15,7 +15,7 @@ from ninfer_shortlist import DraftHead
 
 @attrs.frozen
 class Outcome:
-    """Equal when all is equal that must not depend on drafts and neighbours."""
+    """Two outcomes are equal when they agree in everything that must not depend on drafts or on the batch."""
 
     tokens: list
     logprobs: list
@@ -62,7 +62,7 @@ def among_strangers(runtime, jobs, vocabulary, longest_prompt, seed=0):
 
 
 def draft_logits(monkeypatch):
-    """A list that gains each result of the drafters' head, [tokens, vocabulary]. For runs without graphs."""
+    """Returns a list that gains each result of the drafters' head, [tokens, vocabulary]. CUDA graphs bypass it."""
     seen, compute = [], DraftHead.logits
 
     def spy(head, batch, hidden):

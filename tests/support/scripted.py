@@ -48,7 +48,7 @@ class Script:
     answer: object = "Hello."  # text, or a function from the prompt to text
     reasoning: str = "Hm."  # comes first if the prompt leaves the thinking open
     endless: bool = False  # repeat the answer instead of ending the turn
-    pass_seconds: float = 0.0  # that each round and each chunk of a prompt takes
+    pass_seconds: float = 0.0  # how long each round and each prefill chunk takes
     fault: Exception | None = None  # raised by the next pass
     prompts: list = attrs.field(factory=list)  # as token ids, of the requests that have started
 
@@ -83,7 +83,7 @@ class _Model:
         self.head = self.embedding = weights.matrix({"head": self.stored_head})
         self._plugin = plugin
         self._tokenizer = Tokenizer(weights.checkpoint)
-        self._request = memory.state((1,), np.int32)  # an index into the lines, which moves with a paused request
+        self._request = memory.state((1,), np.int32)  # an index into the lines, which moves with a preempted request
         if weights.checkpoint.config["paged"]:
             memory.kv_cache(1, 64)
         self._lines = []  # (prompt length, tokens said once, tokens repeated after them)

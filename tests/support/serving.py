@@ -30,7 +30,7 @@ WEATHER_SCHEMA = {
 
 
 def asking(route, text="Hi", /, limit=None, **fields):
-    """The smallest body for a route."""
+    """Returns the smallest body for a route."""
     if limit is not None:
         fields["max_output_tokens" if route == RESPONSES else "max_tokens"] = limit
     if route in (RESPONSES, COMPLETIONS):
@@ -90,7 +90,7 @@ class Client:
     url: str
 
     def send(self, method, path, body=None, headers=None):
-        """The open connection, with the reply still to be read."""
+        """Sends a request, and returns the open connection with the reply still to be read."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection.request(method, path, data, headers or {})
@@ -139,7 +139,7 @@ class Served(Client):
 
     @property
     def prompt(self):
-        """The last one that the scripted model was given."""
+        """The last prompt that the scripted model was given."""
         return self.service.input_processor.tokenizer.decode(self.script.prompts[-1])
 
 

@@ -6,7 +6,7 @@ from ninfer.ops.slots import SLOT, SlotTable
 
 
 def random_table(device, rng, slots, context, vocabulary):
-    """Slots in any valid state: with drafts, with forced tokens, near their limit, frozen. Token 0 is common."""
+    """Fills slots with any valid state: with drafts or forced tokens, near the limit, frozen. Token 0 is common."""
     table, records = SlotTable.allocate(device, slots, context, vocabulary), np.zeros(slots, SLOT)
     for record in records:
         record["length"] = rng.integers(context - 2)

@@ -1,1 +1,1 @@
-"""Loads any OpenAI-compatible server, and measures it from the outside."""
+"""A load generator that measures any OpenAI-compatible server from the outside."""

@@ -27,7 +27,7 @@ class Exchange:
     """One request. Times are from `time.perf_counter`, and counts that the server did not report are None."""
 
     sent_at: float
-    arrivals: list[float] = attrs.field(factory=list)  # of the chunks that had output
+    arrivals: list[float] = attrs.field(factory=list)  # when each chunk with output came
     ended_at: float = 0.0
     content: str = ""
     prompt_tokens: int | None = None
@@ -38,7 +38,7 @@ class Exchange:
 
 
 class Client:
-    """Threads may share it. It talks to its URL alone: it uses no proxy and follows no redirect."""
+    """A client that threads may share. It talks to its URL alone: it uses no proxy and follows no redirect."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         try:
@@ -103,7 +103,7 @@ class Client:
 
 
 def _take_chunk(exchange: Exchange, chunk: Json) -> bool:
-    """Whether it ends the reply. Counts are read where OpenAI's API has them, or else where llama.cpp's has."""
+    """Records a chunk, and says whether it ends the reply. Counts come from OpenAI's fields, or else llama.cpp's."""
     if chunk.get("error"):
         raise RequestError(f"a reply ended in an error: {_reason(json.dumps(chunk).encode())}")
     choice = (chunk.get("choices") or [{}])[0]
@@ -128,7 +128,7 @@ def _take_chunk(exchange: Exchange, chunk: Json) -> bool:
 
 
 def _reason(body: bytes) -> str:
-    """On one line, and safe to print."""
+    """Returns the reason for a refusal on one line, in a form that is safe to print."""
     try:
         text = str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""The figures of one workload, from its requests. docs/benchmark.md defines each."""
+"""Computes a workload's throughput and latency from its requests. docs/benchmark.md defines each figure."""
 
 import statistics
 from collections.abc import Sequence
@@ -45,14 +45,14 @@ def summarise(clients: Sequence[Sequence[Exchange]]) -> Json:
 
 
 def _tokens_by_chunk(exchange: Exchange) -> np.ndarray:
-    """Servers do not say how many tokens a chunk has. The first has the prefill's one, and the others equal shares."""
+    """Estimates each chunk's tokens, which servers do not report. The first has one, and the others equal parts."""
     chunks = len(exchange.arrivals)
     total = exchange.output_tokens or chunks
     return np.array([1, *[(total - 1) / (chunks - 1)] * (chunks - 1)] if chunks > 1 else [total], np.float64)
 
 
 def _covered_seconds(exchanges: Sequence[Exchange]) -> float:
-    """In which at least one of them was between its first token and its last."""
+    """Returns the time in which at least one request was between its first token and its last."""
     seconds, reached = 0.0, -np.inf
     for first, last in sorted((each.arrivals[0], each.arrivals[-1]) for each in exchanges):
         seconds += max(0.0, last - max(first, reached))
@@ -61,7 +61,7 @@ def _covered_seconds(exchanges: Sequence[Exchange]) -> float:
 
 
 def _sustained(clients: Sequence[Sequence[Exchange]], times: np.ndarray, tokens: np.ndarray) -> float | None:
-    """From when every client has had a token, until the first has had all of its own."""
+    """Measures the steady state: from when every client has had a token until the first client is done."""
     start = max(client[0].arrivals[0] for client in clients if client)
     end = min(client[-1].arrivals[-1] for client in clients if client)
     return tokens[(start < times) & (times <= end)].sum() / (end - start) if end > start else None
@@ -79,7 +79,7 @@ def _percentiles(seconds: Sequence[float]) -> Json | None:
 
 
 def _cache_hits(exchanges: Sequence[Exchange]) -> Json:
-    """As shares of the requests, and of their prompts' tokens."""
+    """Returns the prefix cache's hit rate, as fractions of the requests and of their prompt tokens."""
     cached = [each.cached_tokens or 0 for each in exchanges]
     return {
         "requests": sum(map(bool, cached)) / len(cached),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ninfer.bench.load.client import Client, Exchange, Json, RequestError
 from ninfer.bench.load.rates import summarise
 
-SHARING = 0.6  # of the crowd's clients
+SHARING = 0.6  # the fraction of the crowd's clients that have the same system prompt
 
 _MODULE = Path(__file__).with_name("module.txt").read_text(encoding="utf-8")
 _PROGRAMS = (
@@ -89,7 +89,7 @@ def _agent(repeats: int, clients: int) -> list[list[Script]]:
 
 
 def _crowd(repeats: int, clients: int) -> list[list[Script]]:
-    """Those who do not share have a system prompt that is as long, and new each time."""
+    """Some clients share a system prompt. The others have one of the same length that is new each time."""
     shared, sharers = _tagged(_HANDBOOK), round(SHARING * clients)
     questions = [*(f"Write {each}." for each in _PROGRAMS), *(f"Explain {each}." for each in _SUBJECTS)]
 
@@ -101,7 +101,7 @@ def _crowd(repeats: int, clients: int) -> list[list[Script]]:
     return [[script(client, repeat) for repeat in range(repeats)] for client in range(clients)]
 
 
-# Each gives every client's conversations, from the number that each client has and the size of the crowd.
+# Each function takes the conversations per client and the crowd's size, and returns every client's conversations.
 WORKLOADS: Mapping[str, Callable[[int, int], list[list[Script]]]] = {
     "new-code": _in_turn("Write {}.", _PROGRAMS),
     "file-rewrite": _in_turn(f"In this file, {{}}. Reply with the whole file.\n```python\n{_MODULE}```", _EDITS),
@@ -127,7 +127,7 @@ def run(client: Client, scripts: Sequence[Sequence[Script]], fields: Mapping[str
             except RequestError as error:
                 errors.append(str(error))
 
-    # Daemons, so that Ctrl-C does not wait for the replies.
+    # The threads are daemons, so that Ctrl-C does not wait for the replies.
     threads = [threading.Thread(target=converse, args=pair, daemon=True) for pair in zip(scripts, done, strict=True)]
     for thread in threads:
         thread.start()

@@ -64,20 +64,20 @@ class Suite:
 
 
 def compile_for_a_gpu(programs: Iterable[Program]) -> None:
-    """The emulator's C++ compiler accepts some things that CUDA's does not."""
+    """Compiles with NVRTC, since the emulator's C++ compiler accepts some things that CUDA's does not."""
     pytest.importorskip("cupy_backends", reason="NVRTC comes with ninfer's extras cuda12 and cuda13")
     for each in programs:
         compile_cubin(each, _OLDEST_CAPABILITY)
 
 
 def compile_own_kernels(**keywords: Any) -> None:
-    """Of an engine started with these keywords, those that come from plugins."""
+    """Compiles the kernels that plugins bring to an engine started with these keywords."""
     programs = plan_for(EMULATED_CARD, **keywords).programs
     compile_for_a_gpu(each for each in programs if not each.path.is_relative_to(INCLUDE.parent))
 
 
 def declared_sizes(device: Device, probe: str, fragment: Program | None) -> list[int]:
-    """Two of a CUDA fragment's constants, as the kernel in the file `probe` reads them. Skips if there is none."""
+    """Returns two constants of a CUDA fragment, as the kernel in `probe` reads them. Skips without a fragment."""
     if fragment is None:
         pytest.skip("it has no CUDA fragment")
     out = device.allocate("test", (2,), np.int32)

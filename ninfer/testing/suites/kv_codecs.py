@@ -23,7 +23,7 @@ _CONTEXT = 2 * PAGE_TOKENS
 class KvCodecSuite(Suite):
     hook = "ninfer_kv_codecs"
     head_dims: ClassVar[Sequence[int]] = (64, 256)  # the least and the most that a GPU takes
-    max_error: ClassVar[float] = 0.15  # of normally distributed rows, relative; about what 4 bits allow
+    max_error: ClassVar[float] = 0.15  # relative error on normally distributed rows; about what 4 bits allow
 
     def test_the_definition_keeps_the_rows(self, subject: KvCodec) -> None:
         for head_dim in self.head_dims:
@@ -71,7 +71,7 @@ class KvCodecSuite(Suite):
 
 
 class _Layer:
-    """Attention of one head whose positions turn nothing, so that the codec gets keys as they are given."""
+    """An attention layer of one head whose RoPE rotates nothing, so that the codec gets the keys as given."""
 
     def __init__(self, device: Device, codec: KvCodec, head_dim: int) -> None:
         # A GPU cuts each row in two. The CPU keeps it whole.
@@ -86,7 +86,7 @@ class _Layer:
         device.upload(self._table.pages, np.arange(2, dtype=np.int32))
 
     def inputs(self, start: int, *rows: np.ndarray) -> tuple[Batch, Projection]:
-        """For queries, keys and values from position `start` on: a prefill at 0, and otherwise a round."""
+        """Builds the op's inputs from position `start` on. They are a prefill at 0, and otherwise a round."""
         batch = make_batch(self._device, [(0, start, len(rows[0]))], len(rows[0]), self._table, prefill=start == 0)
         return batch, make_projection(self._device, dict(zip((QUERY, KEY, VALUE), rows, strict=True)))
 

@@ -46,7 +46,7 @@ class ArchitectureSuite(Suite):
     def test_a_sequence_is_all_in_the_memory_that_it_declares(
         self, subject: Architecture, engine_keywords: dict[str, Any]
     ) -> None:
-        """The engine pauses and caches a request by moving that memory."""
+        """Preemption and prefix caching move only that memory."""
 
         def next_logits(slot: int) -> np.ndarray:
             return read(runner.loaded_model.device, run_round(runner, slot=slot)[0].logits, "head")[0]
@@ -113,7 +113,7 @@ class TemplateSuite(Suite):
         assert job.sampling.temperature >= 0 and 0 < job.sampling.top_p <= 1
 
     def _input_processor(self, subject: Template, keywords: dict[str, Any]) -> InputProcessor:
-        """Through a plan, which also finds the architecture of the template's name."""
+        """Builds it through a plan, which also checks that an architecture has the template's name."""
         plan = plan_for(None, plugins=self.plugins, **keywords, architecture=subject.name)
         return InputProcessor(plan.checkpoint, subject, plan.max_context, plan.options.chat_template)
 

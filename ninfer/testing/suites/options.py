@@ -16,7 +16,7 @@ class OptionSuite(Suite):
         assert subject.help
 
     def test_its_default_is_a_value_that_it_takes(self, subject: Option) -> None:
-        """Otherwise the plugin is left out."""
+        """The registry leaves out a plugin whose default is invalid."""
         options = Options.from_keywords(self.model, {}, [subject])
         assert options.plugin_options == {subject.name: subject.default}
 

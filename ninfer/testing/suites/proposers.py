@@ -1,4 +1,4 @@
-"""The suite for drafters. A wrong one mostly gives right answers slowly, so its drafts are compared too."""
+"""The suite for speculative decoding's drafters. A wrong one is mostly just slow, so its drafts are compared too."""
 
 import pickle
 from contextlib import AbstractContextManager
@@ -51,7 +51,7 @@ def _trace(runner: ModelRunner, job: Job) -> _Trace:
 
 class ProposerSuite(Suite):
     hook = "ninfer_proposers"
-    # The share of rounds in which a device must draft just what NumPy does. Lower it for a drafter that computes with
+    # In this fraction of rounds a device must draft just what NumPy does. Lower it for a drafter that computes with
     # floats, whose near ties fall either way.
     agreement: ClassVar[float] = 1.0
 

@@ -1,4 +1,4 @@
-"""The suite for the small models that `ninfer check` runs."""
+"""The suite for specimens, the tiny test models that `ninfer check` runs."""
 
 import functools
 

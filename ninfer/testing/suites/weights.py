@@ -31,7 +31,7 @@ def _random(seed: int, *shape: int) -> np.ndarray:
 
 class WeightFormatSuite(Suite):
     hook = "ninfer_weight_formats"
-    max_error: ClassVar[float] = 0.15  # of normally distributed weights, relative; about what 4 bits allow
+    max_error: ClassVar[float] = 0.15  # relative error on normally distributed weights; about what 4 bits allow
 
     def test_the_definition_keeps_the_weights(self, subject: WeightFormat) -> None:
         weights = _random(0, *_SHAPE)
@@ -48,7 +48,7 @@ class WeightFormatSuite(Suite):
         assert subject.dequantize(planes).dtype == np.float32
 
     def test_a_device_holds_the_weights_of_the_definition(self, subject: WeightFormat, device: Device) -> None:
-        """Both when it is given floats, and when a file is in this format already."""
+        """This holds both when the device is given floats and when a file is in this format already."""
         _check_declarations(subject, device)
         tensor = ArrayTensor(_random(0, *_SHAPE))
         (packed,) = pack_together([(tensor, subject)])
@@ -70,7 +70,7 @@ class WeightFormatSuite(Suite):
         if not (subject.encodes_on_device if device.card else device.native and subject.encodes_in_c):
             pytest.skip("NumPy quantises for this device")
         _check_declarations(subject, device)
-        # Whole tiles, since the rows that pad one may hold anything.
+        # The matrix is whole tiles, since the rows that pad one may hold anything.
         weights = np.random.default_rng(0).standard_normal((48, 208)) * np.logspace(-12, 4, 48)[:, None]
         weights[0], weights[1], weights[2] = 0, 1e-39, np.arange(208) % 15 / 2 - 3.5  # the last with ties
         weights[2, ::16] = 7
@@ -81,7 +81,7 @@ class WeightFormatSuite(Suite):
             np.testing.assert_array_equal(device.download(first.data), device.download(second.data))
 
     def test_weights_that_it_cannot_hold_are_refused(self, subject: WeightFormat, device: Device) -> None:
-        """NaN and infinity always, and large weights wherever the definition refuses them."""
+        """A device must refuse NaN and infinity, and any large weights that the reference implementation refuses."""
         _check_declarations(subject, device)
         weights = _random(0, *_SHAPE)
         for value in (np.nan, np.inf, 1e6, 1e35):
@@ -120,7 +120,7 @@ def _multiply(device: Device, x: np.ndarray, matrix: Matrix, prefill: bool = Fal
 
 class WeightSchemeSuite(Suite):
     hook = "ninfer_weight_schemes"
-    max_error: ClassVar[float] = 0.4  # of the model's logits, relative; random weights forgive less than trained ones
+    max_error: ClassVar[float] = 0.4  # relative error of the logits; random weights suffer more than trained ones
 
     def test_any_placement_gets_an_installed_format(self, subject: WeightScheme) -> None:
         registry, either = Registry(self.plugins), (False, True)
