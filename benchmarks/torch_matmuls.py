@@ -25,7 +25,8 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.linear.op import linear
 from ninfer.ops.slots import SPAN, SlotTable
 from ninfer.registry import Registry
-from ninfer.weights.matrix import MatrixPart, allocate_matrix
+from ninfer.weights.allocate import allocate_matrix
+from ninfer.weights.matrix import MatrixPart
 from ninfer.weights.tensors import RandomTensor
 from ninfer.weights.upload import dry_run_fill, fill_part
 

@@ -35,10 +35,14 @@ from ninfer.ops.attention.kv_codec import KvCodec, RowCodec
 from ninfer.ops.attention.op import Attention, rotary_frequencies
 from ninfer.ops.batch import Batch, LiveSpan
 from ninfer.ops.deferred_norm import MatmulInput
-from ninfer.ops.linear.op import embed, linear, silu
+from ninfer.ops.embedding import embed
+from ninfer.ops.linear.op import linear
+from ninfer.ops.linear.reference import silu
 from ninfer.ops.media_embeddings import with_media
-from ninfer.ops.moe.op import SharedExpert, expert_mlps
-from ninfer.ops.norm.op import Columns, Norm, Residual
+from ninfer.ops.moe.layer import SharedExpert
+from ninfer.ops.moe.op import expert_mlps
+from ninfer.ops.norm.op import Residual
+from ninfer.ops.norm.step import Columns, Norm
 from ninfer.ops.projection import Projection
 from ninfer.ops.sampling.op import Scores, score
 from ninfer.ops.verify.op import draft_batch, last_rows, offer_drafts

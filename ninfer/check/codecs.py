@@ -9,8 +9,9 @@ from ninfer.check.inputs import batch_of, make_projection, normal, on_device
 from ninfer.devices.device import Device
 from ninfer.modeling.memory import SequenceMemory
 from ninfer.ops.attention.kv_codec import KvCodec
-from ninfer.ops.attention.op import GATE, KEY, QUERY, VALUE, Attention, rotary_frequencies
-from ninfer.ops.norm.op import Norm
+from ninfer.ops.attention.op import Attention, rotary_frequencies
+from ninfer.ops.attention.spec import GATE, KEY, QUERY, VALUE
+from ninfer.ops.norm.step import Norm
 from ninfer.ops.slots import SlotTable
 
 _HEAD_DIMS = (64, 128, 256)

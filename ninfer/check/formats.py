@@ -10,7 +10,8 @@ from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops.batch import Batch
-from ninfer.ops.linear.op import embed, gated_linear, linear
+from ninfer.ops.embedding import embed
+from ninfer.ops.linear.op import gated_linear, linear
 from ninfer.ops.moe.op import expert_mlps
 from ninfer.ops.slots import SlotTable
 from ninfer.weights.format import WeightFormat

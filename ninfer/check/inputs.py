@@ -10,7 +10,8 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.ops.batch import Batch
 from ninfer.ops.projection import Projection
 from ninfer.ops.slots import SPAN, SlotTable
-from ninfer.weights.matrix import Matrix, MatrixPart, allocate_matrix
+from ninfer.weights.allocate import allocate_matrix
+from ninfer.weights.matrix import Matrix, MatrixPart
 from ninfer.weights.upload import fill_part
 
 

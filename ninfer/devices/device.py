@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
 from ninfer.devices.copier import Copier
 from ninfer.devices.program import Program
@@ -27,7 +30,7 @@ GroupScales = tuple[Tensor, Tensor]  # of activations and weights: E4M3 for each
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 def c_arguments(arguments: Iterable[Argument]) -> "ctypes.Array[ctypes.c_void_p]":
@@ -59,6 +62,7 @@ class Device(ABC):
         self.activation_dtype = BF16 if card else np.dtype(np.float32)
         self._scratch: dict[str, Tensor] = {}
         self._scratch_prefix = ""
+        self._owners: weakref.WeakValueDictionary[tuple[str, str], object] = weakref.WeakValueDictionary()
 
     # Memory
 
@@ -77,6 +81,26 @@ class Device(ABC):
         if name not in self._scratch or self._scratch[name].nbytes < nbytes:
             self._scratch[name] = self._take(WORKSPACE, nbytes)
         return self._scratch[name].view(shape, dtype)
+
+    def owned_scratch(self, owner: object, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """Returns a scratch buffer that no other owner gets until `owner` is dropped or the next pass begins.
+
+        It is the first free one of `name`, `name 2`, `name 3` and so on. The plan therefore holds only as many as are
+        ever live together.
+        """
+        names = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
+        free = next(each for each in names if (self._scratch_prefix, each) not in self._owners)
+        self._owners[self._scratch_prefix, free] = owner
+        return self.scratch(free, shape, dtype)
+
+    def release_scratch(self) -> None:
+        """Frees the owned buffers under the current prefix. The engine calls it at the start of each pass.
+
+        An owner that outlives its pass, in a traceback or in a model's attribute, would otherwise make the next pass
+        ask for a buffer that the plan lacks.
+        """
+        for key in [key for key in self._owners if key[0] == self._scratch_prefix]:
+            self._owners.pop(key, None)
 
     @contextlib.contextmanager
     def separate_scratch(self, prefix: str) -> Iterator[None]:

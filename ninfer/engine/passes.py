@@ -16,10 +16,11 @@ from ninfer.messages import Media
 from ninfer.modeling.build import LoadedModel
 from ninfer.modeling.drafter import Features
 from ninfer.ops.batch import Batch
-from ninfer.ops.linear.op import embed, linear
+from ninfer.ops.embedding import embed
+from ninfer.ops.linear.op import linear
 from ninfer.ops.linear.wide_tiling import fused_prefill_widths
 from ninfer.ops.media_embeddings import with_media
-from ninfer.ops.norm.op import Columns
+from ninfer.ops.norm.step import Columns
 from ninfer.ops.projection import Projection
 from ninfer.ops.sampling.losses import token_losses
 from ninfer.ops.sampling.op import score

@@ -9,13 +9,13 @@ import numpy as np
 
 from ninfer.devices.device import Device
 from ninfer.errors import DeviceError, OptionError
+from ninfer.ops.linear.lowbit import cuda, reference
 from ninfer.ops.linear.lowbit.check import run_sample
-from ninfer.ops.linear.lowbit.op import choose_row_scales
 from ninfer.options import Options
-from ninfer.weights import quantize as packing
 from ninfer.weights.activation_formats import FP8, LOWBIT_FORMATS, LowbitFormat, LowbitRows
-from ninfer.weights.format import ROW_SCALES, TILE_ROWS
-from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart
+from ninfer.weights.cuda_matrix import CudaMatrix
+from ninfer.weights.format import TILE_ROWS
+from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart, NumpyMatrix
 from ninfer.weights.tensors import as_packed
 
 log = logging.getLogger("ninfer")
@@ -61,7 +61,7 @@ class ActivationQuant:
     def bind(self, device: Device, matrix: Matrix, parts: Sequence[MatrixPart], sensitive: Collection[str]) -> Matrix:
         """The matrix, with narrow rows up to the first part that must keep 16 bits."""
         lowbit = list(itertools.takewhile(lambda part: part.role not in sensitive and self._takes(part), parts))
-        if not lowbit or (matrix.layout.paired and len(lowbit) < len(parts)):
+        if not lowbit or (matrix.paired and len(lowbit) < len(parts)):
             return matrix
         rows = sum(part.tiles * TILE_ROWS if device.card else part.source.shape[0] for part in lowbit)
         # Only weights that are in that 4-bit format already: any others would lose far more than their activations.
@@ -82,17 +82,17 @@ class ActivationQuant:
 
     def dry_run(self, device: Device) -> None:
         """Shows a dry device the kernels and workspace of `start`."""
-        for matrix in self._one_of_each_kind() if device.card else ():
+        for matrix in self._one_of_each_kind():
             run_sample(device, matrix)
 
     def start(self, device: Device) -> None:
         """Once the weights are loaded: chooses their scales, and holds the card to the definition."""
         for matrix, parts in self._matrices.items():
-            if device.card:
-                choose_row_scales(device, matrix)
+            if isinstance(matrix, CudaMatrix):
+                cuda.choose_row_scales(device, matrix)
             else:
-                device.compute(_define_row_scales, matrix, parts)
-        fault = self._find_fault(device) if device.card else None
+                device.compute(reference.choose_row_scales, NumpyMatrix.of(matrix), parts)
+        fault = self._find_fault(device)
         if fault and self.asked_for:
             raise DeviceError(f"{_FLAG} {self.format.name} fails its check on this card ({fault}); use {_FLAG} bf16")
         if fault:
@@ -111,8 +111,10 @@ class ActivationQuant:
     def _rows(self) -> dict[Matrix, LowbitRows]:
         return {matrix: matrix.lowbit for matrix in self._matrices if matrix.lowbit}
 
-    def _one_of_each_kind(self) -> list[Matrix]:
-        return list({(matrix.layout, rows.count): matrix for matrix, rows in self._rows().items()}.values())
+    def _one_of_each_kind(self) -> list[CudaMatrix]:
+        """Returns one matrix on a GPU for each set of kernels."""
+        on_gpu = [matrix for matrix in self._matrices if isinstance(matrix, CudaMatrix)]
+        return list({(matrix.layout, matrix.lowbit_rows): matrix for matrix in on_gpu}.values())
 
     def _find_fault(self, device: Device) -> str | None:
         for matrix in self._one_of_each_kind():
@@ -123,14 +125,3 @@ class ActivationQuant:
             if not error < _TOLERANCE:
                 return f"{next(iter(matrix.parts))} is {error:.1%} from its definition"
         return None
-
-
-def _define_row_scales(matrix: Matrix, parts: Sequence[MatrixPart]) -> None:
-    assert matrix.lowbit
-    for part in parts:
-        packed = packing.pack(part.source, part.format, part.peak or packing.lazy_peak([part.source]))
-        for slab in packing.float_slabs(part.source):
-            own = packed.planes(slab.start, slab.stop)[ROW_SCALES] if part.format.has_row_scales else np.ones(len(slab))
-            first = matrix.parts[part.role][slab.start]
-            rows = slice(first, first + len(slab))
-            matrix.lowbit.scales.array[rows] = matrix.lowbit.format.row_scales(matrix.data.array[rows], own)

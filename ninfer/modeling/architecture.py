@@ -10,7 +10,7 @@ from ninfer.devices.tensor import Tensor
 from ninfer.modeling.binder import NamedTensor, Weights
 from ninfer.modeling.memory import SequenceMemory
 from ninfer.ops.batch import Batch
-from ninfer.ops.norm.op import Columns
+from ninfer.ops.norm.step import Columns
 from ninfer.ops.verify.op import BASE_WIDTH
 from ninfer.weights.matrix import Matrix
 

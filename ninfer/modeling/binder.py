@@ -11,9 +11,10 @@ from ninfer.devices.device import ON_HOST, Device
 from ninfer.devices.tensor import BF16, Tensor
 from ninfer.errors import CheckpointError
 from ninfer.modeling.activation_quant import ActivationQuant
-from ninfer.ops.norm.op import Norm
+from ninfer.ops.norm.step import Norm
+from ninfer.weights.allocate import allocate_matrix
 from ninfer.weights.format import Placement, WeightFormat, WeightScheme
-from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart, allocate_matrix
+from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart
 from ninfer.weights.quantize import shared_peaks
 from ninfer.weights.tensors import RandomTensor, select_rows, stack_rows
 from ninfer.weights.upload import dry_run_fill, fill_part, fill_table
@@ -115,7 +116,7 @@ class Weights:
         if self.activation_quant and not self.in_drafter:
             matrix = self.activation_quant.bind(self.device, matrix, list(bound), as_stored)
         if self.matrices and share_read == 1 and "embedding" not in parts:  # models bind in the order of use
-            next(reversed(self.matrices)).following.append(matrix)
+            next(reversed(self.matrices)).precede(matrix)
         self.matrices[matrix] = share_read
         self.loads.extend(self._matrix_load(name, matrix, part) for part, name in bound.items())
         return matrix

@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
 from ninfer.sampling import MAX_STOP_TOKENS
@@ -75,7 +76,7 @@ class SlotTable:
         return cls(
             slots=device.allocate(STATE, (slots,), SLOT),
             history=device.allocate(STATE, (slots, max_context), np.int32),
-            pages=device.allocate(STATE, (slots, -(-max_context // PAGE_TOKENS)), np.int32),
+            pages=device.allocate(STATE, (slots, ceil_div(max_context, PAGE_TOKENS)), np.int32),
             counts=device.allocate(STATE, (slots, vocabulary), np.int32),
             biases=device.allocate(STATE, (slots, vocabulary), np.float32),
         )

@@ -8,7 +8,7 @@ from ninfer.check.inputs import ArrayTensor, filled_matrix, read
 from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device
 from ninfer.ops.batch import Batch
-from ninfer.ops.linear.op import embed
+from ninfer.ops.embedding import embed
 from ninfer.ops.slots import SPAN, SlotTable
 from ninfer.weights.format import WeightFormat
 from ninfer.weights.matrix import Matrix, MatrixPart

@@ -6,17 +6,20 @@ tensor's rows, moves no weights.
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device, aligned
 from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import BF16, Tensor
+from ninfer.devices.workspace import refusal_flag
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS, Planes, WeightFormat
+from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart, stacked_rows
 from ninfer.weights.quantize import UNREPRESENTABLE, read_ahead, slabs
 from ninfer.weights.tensors import PackedTensor, seams
 
@@ -42,7 +45,7 @@ class CpuMatrixPart:
     borrowed: list[np.ndarray] = attrs.field(factory=list)  # keeps files mapped
 
     def stored_planes(self, slab: range) -> dict[str, np.ndarray]:
-        """Where `storage` has room for these of the strip's rows."""
+        """Where `storage` has room for these of the part's rows."""
         planes, rest = {}, self.storage
         for name, width in self.plane_bytes.items():
             planes[name] = rest.view((len(self.rows), width)).array[slab.start : slab.stop]
@@ -50,54 +53,60 @@ class CpuMatrixPart:
         return planes
 
 
-def allocate_cpu_parts(
-    device: Device, purpose: str, columns: int, parts: Mapping[str, tuple[int, WeightFormat]]
-) -> tuple[Tensor, Tensor, dict[str, CpuMatrixPart]]:
-    """For parts of (rows, format): all their storage, all their tiles, and each one's share of those."""
-    blocks = -(-columns // BLOCK_COLUMNS)
-    widths = [{name: blocks * nbytes for name, nbytes in _block_bytes(each).items()} for _, each in parts.values()]
-    counts = [rows for rows, _ in parts.values()]
-    sizes = [aligned(rows * sum(each.values())) for rows, each in zip(counts, widths, strict=True)]
-    offsets, first_rows = ([0, *itertools.accumulate(each)] for each in (sizes, counts))
-    first_tiles = [0, *itertools.accumulate(-(-rows // TILE_ROWS) for rows in counts)]
-    storage = device.allocate(purpose, (offsets[-1],), np.uint8)
-    tiles = device.allocate(purpose, (first_tiles[-1],), TILE)
-    strips = {
-        role: CpuMatrixPart(
-            format=weight_format,
+@attrs.frozen(eq=False, kw_only=True)
+class CpuMatrix(Matrix):
+    """`data` is the storage of all the parts."""
+
+    tiles: Tensor  # TILE: the tiles of all the parts, in order
+    cpu_parts: Mapping[str, CpuMatrixPart]  # by role
+
+
+def allocate_cpu_matrix(device: Device, parts: Sequence[MatrixPart]) -> CpuMatrix:
+    columns, rows = parts[0].source.shape[1], stacked_rows(parts)
+    blocks = ceil_div(columns, BLOCK_COLUMNS)
+    widths = [{name: blocks * nbytes for name, nbytes in _block_bytes(part.format).items()} for part in parts]
+    sizes = [aligned(len(rows[part.role]) * sum(each.values())) for part, each in zip(parts, widths, strict=True)]
+    offsets = [0, *itertools.accumulate(sizes)]
+    first_tiles = [0, *itertools.accumulate(part.tiles for part in parts)]
+    storage = device.allocate(WEIGHTS, (offsets[-1],), np.uint8)
+    tiles = device.allocate(WEIGHTS, (first_tiles[-1],), TILE)
+    cpu_parts = {
+        part.role: CpuMatrixPart(
+            format=part.format,
             plane_bytes=widths[index],
-            rows=range(first_rows[index], first_rows[index + 1]),
+            rows=rows[part.role],
             tiles=tiles[first_tiles[index] : first_tiles[index + 1]],
             storage=storage[offsets[index] : offsets[index + 1]],
         )
-        for index, (role, (_, weight_format)) in enumerate(parts.items())
+        for index, part in enumerate(parts)
     }
-    return storage, tiles, strips
+    total = sum(map(len, rows.values()))
+    return CpuMatrix(data=storage, rows=total, columns=columns, parts=rows, tiles=tiles, cpu_parts=cpu_parts)
 
 
-def fill_cpu_part(device: Device, strip: CpuMatrixPart, source: StoredTensor, packed: PackedTensor) -> None:
-    """`packed` is the source in the strip's format. Raises ValueError for weights that this cannot hold."""
+def fill_cpu_part(device: Device, part: CpuMatrixPart, source: StoredTensor, packed: PackedTensor) -> None:
+    """`packed` is the source in the part's format. Raises ValueError for weights that this cannot hold."""
     weight_format, wanted = packed.weight_format, _slabs(source)
     if weight_format.c_fragment is None:
         for slab, values in read_ahead(packed.read, wanted):
-            _place(strip, slab, {"values": np.array(values, np.float32, order="C").view(np.uint8)})
+            _place(part, slab, {"values": np.array(values, np.float32, order="C").view(np.uint8)})
     elif source.format == weight_format.name:
         for slab in wanted:
             adopted = weight_format.adopt(source, slab.start, slab.stop)
-            _place(strip, slab, adopted or packed.planes(slab.start, slab.stop))
+            _place(part, slab, adopted or packed.planes(slab.start, slab.stop))
     elif weight_format.encodes_in_c:
         for slab, values in read_ahead(source.read, wanted):
-            _encode(device, strip, slab, np.ascontiguousarray(values, BF16 if values.dtype == BF16 else np.float32))
+            _encode(device, part, slab, np.ascontiguousarray(values, BF16 if values.dtype == BF16 else np.float32))
     else:
         for slab, planes in read_ahead(packed.planes, wanted):
-            _place(strip, slab, planes)
-    inspect_cpu_part(device, strip, source.shape[1])
+            _place(part, slab, planes)
+    inspect_cpu_part(device, part, source.shape[1])
 
 
-def inspect_cpu_part(device: Device, strip: CpuMatrixPart, columns: int) -> None:
-    refused = device.scratch("refused weights", (1,), np.int32)
+def inspect_cpu_part(device: Device, part: CpuMatrixPart, columns: int) -> None:
+    refused = refusal_flag(device)
     device.zero(refused)
-    device.call(_loader(strip), "inspect_tiles", strip.tiles.shape[0], strip.tiles, columns, refused)
+    device.call(_loader(part), "inspect_tiles", part.tiles.shape[0], part.tiles, columns, refused)
     if device.download(refused)[0]:
         raise ValueError(UNREPRESENTABLE)
 
@@ -113,31 +122,31 @@ def _slabs(source: StoredTensor) -> list[range]:
     ]
 
 
-def _place(strip: CpuMatrixPart, slab: range, planes: Planes) -> None:
+def _place(part: CpuMatrixPart, slab: range, planes: Planes) -> None:
     """Uses planes where they lie if they are read-only, as views of a file are, and otherwise copies them."""
-    places = strip.stored_planes(slab)
+    places = part.stored_planes(slab)
     for name, own in places.items():
         plane = planes[name][:, : own.shape[1]]
         if plane.flags.writeable or plane.shape != own.shape or plane.strides[1] != 1:
             own[:, : plane.shape[1]] = plane
         else:
             places[name] = plane
-            strip.borrowed.append(plane)
-    _point_tiles(strip, slab, places)
+            part.borrowed.append(plane)
+    _point_tiles(part, slab, places)
 
 
-def _encode(device: Device, strip: CpuMatrixPart, slab: range, weights: np.ndarray) -> None:
-    tiles = _point_tiles(strip, slab, strip.stored_planes(slab))
+def _encode(device: Device, part: CpuMatrixPart, slab: range, weights: np.ndarray) -> None:
+    tiles = _point_tiles(part, slab, part.stored_planes(slab))
     stored = Tensor(weights.ctypes.data, weights.shape, weights.dtype)
-    device.call(_loader(strip), "encode_rows", len(slab), tiles, stored, weights.shape[1], int(weights.dtype == BF16))
+    device.call(_loader(part), "encode_rows", len(slab), tiles, stored, weights.shape[1], int(weights.dtype == BF16))
 
 
-def _point_tiles(strip: CpuMatrixPart, slab: range, planes: Planes) -> Tensor:
+def _point_tiles(part: CpuMatrixPart, slab: range, planes: Planes) -> Tensor:
     """Fills in the slab's tiles, and returns them."""
     starts = np.arange(0, len(slab), TILE_ROWS)
-    tiles = strip.tiles[slab.start // TILE_ROWS :][: len(starts)]
+    tiles = part.tiles[slab.start // TILE_ROWS :][: len(starts)]
     entries = tiles.array
-    entries["first_row"], entries["rows"] = strip.rows[slab.start] + starts, np.minimum(TILE_ROWS, len(slab) - starts)
+    entries["first_row"], entries["rows"] = part.rows[slab.start] + starts, np.minimum(TILE_ROWS, len(slab) - starts)
     for index, plane in enumerate(planes.values()):
         entries["planes"][:, index] = plane.ctypes.data + starts * plane.strides[0]
         entries["pitches"][:, index] = plane.strides[0]
@@ -150,8 +159,8 @@ def _block_bytes(weight_format: WeightFormat) -> dict[str, int]:
     return {name: nbytes * BLOCK_COLUMNS // RECORD_COLUMNS for name, nbytes in weight_format.plane_bytes.items()}
 
 
-def _loader(strip: CpuMatrixPart) -> Program:
-    return format_program(HERE / "cpu_matrix.c", strip.format)
+def _loader(part: CpuMatrixPart) -> Program:
+    return format_program(HERE / "cpu_matrix.c", part.format)
 
 
 @functools.cache

@@ -1,19 +1,18 @@
-"""How a weight matrix lies in a device's memory."""
+"""What a weight matrix is on every device. The GPU's is in cuda_matrix.py, and the CPU's in cpu_matrix.py."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.checkpoint import StoredTensor
-from ninfer.devices.device import Device, aligned
-from ninfer.devices.program import Constant, CppType
+from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
-from ninfer.errors import CheckpointError, OptionError
 from ninfer.weights.activation_formats import LowbitRows
-from ninfer.weights.cpu_matrix import CpuMatrixPart, allocate_cpu_parts
-from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS, WeightFormat
+from ninfer.weights.format import TILE_ROWS, WeightFormat
 
 WEIGHTS = "weights"
 
@@ -29,117 +28,54 @@ class MatrixPart:
 
     @property
     def tiles(self) -> int:
-        return -(-self.source.shape[0] // TILE_ROWS)
+        return ceil_div(self.source.shape[0], TILE_ROWS)
 
 
-@attrs.frozen
-class Segment:
-    """Consecutive tiles in one format. Twin of Segment in weights.cuh."""
+@attrs.frozen(eq=False, kw_only=True)
+class Matrix:
+    """A fused weight matrix [rows, columns], whose parts are stacked along the rows, as in a fused QKV projection."""
 
-    format: WeightFormat
-    offset: int  # bytes into the matrix
-    records: int
-    first_tile: int
-    tiles: int
-
-    @property
-    def pitch(self) -> int:
-        return self.tiles * self.format.record_bytes
-
-    @property
-    def nbytes(self) -> int:
-        return self.records * self.pitch + (4 * TILE_ROWS * self.tiles if self.format.has_row_scales else 0)
-
-
-@attrs.frozen(cache_hash=True)
-class Layout:
-    """All that a kernel needs to know of a matrix. Matrices with equal layouts share their compiled code.
-
-    In a `paired` layout the tiles of two parts alternate, so that one block of the matmul has a gate and its value.
-    """
-
+    data: Tensor  # its memory, which each subclass lays out in its own way
     rows: int
     columns: int
-    segments: tuple[Segment, ...] = ()  # none on the CPU
-    paired: bool = False
-
-    @property
-    def records(self) -> int:
-        return -(-self.columns // RECORD_COLUMNS)
-
-    @property
-    def largest_segment(self) -> Segment:
-        return max(self.segments, key=lambda segment: segment.nbytes)
-
-    def constants(self) -> dict[str, Constant]:
-        """For a kernel: each segment's fragment and type Segment0, Segment1, ..., and the List `Segments` of them."""
-        constants: dict[str, Constant] = {"COLUMNS": self.columns, "RECORDS": self.records}
-        for index, segment in enumerate(self.segments):
-            assert segment.format.fragment
-            constants[f"format{index}"] = segment.format.fragment
-            place = f"{segment.offset}ull, RECORDS, {segment.tiles}, {segment.first_tile}"
-            constants[f"Segment{index}"] = CppType(f"Segment<format{index}::Format, {place}>")
-        names = ", ".join(f"Segment{index}" for index in range(len(self.segments)))
-        return {**constants, "Segments": CppType(f"List<{names}>")}
-
-
-@attrs.frozen(eq=False)
-class Matrix:
-    """[rows, columns], made of parts stacked along the rows.
-
-    On a GPU `data` holds segments of packed records, and each part is padded to whole tiles. For NumPy it holds the
-    decoded float32 weights, and on a native device it is the storage of `strips`.
-    """
-
-    data: Tensor
-    layout: Layout
-    parts: Mapping[str, range]  # the rows of each part; in a paired layout, counted from where its first tile lies
-    tiles: Tensor | None = None  # of all the strips
-    strips: Mapping[str, CpuMatrixPart] = attrs.field(factory=dict)  # for each part
+    parts: Mapping[str, range]  # the rows of each part, by its role
     lowbit: LowbitRows | None = None  # with --prefill-activations
-    following: list["Matrix"] = attrs.field(factory=list, repr=False)  # the one that is likely used next, if any
+
+    @classmethod
+    def of(cls, matrix: "Matrix") -> Self:
+        """Returns the matrix as this subclass, for a backend that knows which device it is on."""
+        assert isinstance(matrix, cls), "this matrix is on another kind of device"
+        return matrix
 
     @property
-    def rows(self) -> int:
-        return self.layout.rows
+    def paired(self) -> bool:
+        """Whether the tiles of a gate and its value alternate, so that the matmul's epilogue can apply SwiGLU."""
+        return False
 
     @property
-    def columns(self) -> int:
-        return self.layout.columns
+    def lowbit_rows(self) -> int:
+        """The number of leading rows that a long prefill multiplies with 8 or 4-bit activations."""
+        return self.lowbit.count if self.lowbit and self.lowbit.in_use else 0
 
-    def segment_of(self, role: str) -> Segment:
-        tile = self.parts[role].start // TILE_ROWS
-        return next(segment for segment in self.layout.segments if tile < segment.first_tile + segment.tiles)
+    def precede(self, matrix: "Matrix") -> None:
+        """Hints that `matrix` is used right after this one, for a backend that prefetches weights."""
 
 
-def allocate_matrix(device: Device, parts: Sequence[MatrixPart], gated: bool = False, purpose: str = WEIGHTS) -> Matrix:
-    """Empty memory for the parts. With `gated` they are a gate and its value, to be paired where that can be."""
-    columns = parts[0].source.shape[1]
-    if not device.card:
-        ends = list(itertools.accumulate(part.source.shape[0] for part in parts))
-        rows = {part.role: range(end - part.source.shape[0], end) for part, end in zip(parts, ends, strict=True)}
-        if device.native:
-            shapes = {part.role: (part.source.shape[0], part.format) for part in parts}
-            storage, tiles, strips = allocate_cpu_parts(device, WEIGHTS, columns, shapes)
-            return Matrix(storage, Layout(ends[-1], columns), rows, tiles, strips)
-        return Matrix(device.allocate(WEIGHTS, (ends[-1], columns), np.float32), Layout(ends[-1], columns), rows)
+class NumpyMatrix(Matrix):
+    """The reference implementation's matrix. `data` holds the dequantised weights, as float32 [rows, columns]."""
 
-    if columns % 8:
-        raise CheckpointError(
-            f"{parts[0].role} has {columns} inputs, and a GPU needs a multiple of 8; use --device cpu"
-        )
-    paired = gated and parts[0].format is parts[1].format
-    segments: list[Segment] = []
-    rows, tile, offset = {}, 0, 0
-    for weight_format, run in itertools.groupby(parts, key=lambda part: part.format):
-        if weight_format.fragment is None:
-            raise OptionError(f"the weight format {weight_format.name} has no CUDA fragment; use --device cpu")
-        first_tile = tile
-        for part in run:
-            first_row = TILE_ROWS * (len(rows) if paired else tile)
-            rows[part.role] = range(first_row, first_row + part.source.shape[0])
-            tile += part.tiles
-        segments.append(Segment(weight_format, offset, -(-columns // RECORD_COLUMNS), first_tile, tile - first_tile))
-        offset += aligned(segments[-1].nbytes)
-    data = device.allocate(purpose, (offset,), np.uint8)
-    return Matrix(data, Layout(tile * TILE_ROWS, columns, tuple(segments), paired), rows)
+    @property
+    def values(self) -> np.ndarray:
+        return self.data.array
+
+
+def stacked_rows(parts: Sequence[MatrixPart]) -> dict[str, range]:
+    """Returns the rows of each part, when the parts follow each other without padding."""
+    ends = itertools.accumulate(part.source.shape[0] for part in parts)
+    return {part.role: range(end - part.source.shape[0], end) for part, end in zip(parts, ends, strict=True)}
+
+
+def allocate_numpy_matrix(device: Device, parts: Sequence[MatrixPart]) -> NumpyMatrix:
+    rows, columns = sum(part.source.shape[0] for part in parts), parts[0].source.shape[1]
+    data = device.allocate(WEIGHTS, (rows, columns), np.float32)
+    return NumpyMatrix(data=data, rows=rows, columns=columns, parts=stacked_rows(parts))

@@ -9,6 +9,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Device
 from ninfer.devices.program import program
@@ -64,7 +65,7 @@ class PackedTensor:
 
     def planes(self, start: int, stop: int) -> Planes:
         """Rows start..stop, padded with zeros to a multiple of 128 columns. May be read-only views."""
-        planes, records = dict(self._fetch(start, stop)), -(-self.shape[1] // RECORD_COLUMNS)
+        planes, records = dict(self._fetch(start, stop)), ceil_div(self.shape[1], RECORD_COLUMNS)
         for name, nbytes in self.weight_format.plane_bytes.items():
             if missing := records * nbytes - planes[name].shape[1]:
                 planes[name] = np.pad(planes[name], ((0, 0), (0, missing)))
@@ -139,7 +140,7 @@ class _StackedRows:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         each = self.whole.shape[1]
-        rows = self.whole.read(start // each, -(-stop // each)).reshape(-1, self.shape[1])
+        rows = self.whole.read(start // each, ceil_div(stop, each)).reshape(-1, self.shape[1])
         return rows[start % each :][: stop - start]
 
 

@@ -1,20 +1,22 @@
-"""Fills a matrix from its stored tensors, a slab of rows at a time. A GPU does the quantising and the repacking."""
+"""Fills a matrix from its stored tensors, a slab of rows at a time. A GPU does the quantising and the requantize."""
 
 from pathlib import Path
 
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.checkpoint import StoredTensor
 from ninfer.devices.device import Argument, Device
 from ninfer.devices.program import program
 from ninfer.devices.tensor import BF16, Tensor
-from ninfer.devices.workspace import DEQUANTISED
-from ninfer.weights import quantize as packing
-from ninfer.weights.cpu_matrix import fill_cpu_part, inspect_cpu_part
+from ninfer.devices.workspace import Scratch, refusal_flag
+from ninfer.weights import quantize
+from ninfer.weights.cpu_matrix import CpuMatrix, fill_cpu_part, inspect_cpu_part
+from ninfer.weights.cuda_matrix import CudaMatrix
 from ninfer.weights.format import ROW_SCALES, TILE_ROWS, Planes
 from ninfer.weights.matrix import Matrix, MatrixPart
 from ninfer.weights.quantize import UNREPRESENTABLE, float_slabs, read_ahead
-from ninfer.weights.tensors import RandomTensor, as_packed
+from ninfer.weights.tensors import PackedTensor, RandomTensor, as_packed
 
 _ENCODE, _REPACK = Path(__file__).with_suffix(".cu"), Path(__file__).with_name("repack.cu")
 _ROW_SCALE = np.dtype([("scale", "f4"), ("reciprocal", "f4")])
@@ -22,24 +24,16 @@ _ROW_SCALE = np.dtype([("scale", "f4"), ("reciprocal", "f4")])
 
 def fill_part(device: Device, matrix: Matrix, part: MatrixPart) -> None:
     """Raises ValueError for weights that the part's format cannot hold."""
-    peak = part.peak or packing.lazy_peak([part.source])
+    peak = part.peak or quantize.lazy_peak([part.source])
     if part.format.scales_whole_matrix and not as_packed(part.source, part.format):
         peak()  # once, before several threads ask
-    packed = packing.pack(part.source, part.format, peak)
-    if device.native:
-        device.compute(fill_cpu_part, device, matrix.strips[part.role], part.source, packed)
-        return
-    if not device.card:
-        device.compute(_fill_decoded, matrix.data[matrix.parts[part.role].start :], packed)
-        return
-    device.zero(_refused(device))
-    if _is_encoded(part):
-        _encode(device, matrix, part, peak)
+    packed = quantize.pack(part.source, part.format, peak)
+    if isinstance(matrix, CudaMatrix):
+        _fill_cuda_part(device, matrix, part, packed, peak)
+    elif isinstance(matrix, CpuMatrix):
+        device.compute(fill_cpu_part, device, matrix.cpu_parts[part.role], part.source, packed)
     else:
-        for slab, planes in read_ahead(packed.planes, _plane_slabs(matrix, part)):
-            _repack_slab(device, matrix, part, slab, planes)
-    if device.download(_refused(device))[0]:
-        raise ValueError(UNREPRESENTABLE)
+        device.compute(_fill_decoded, matrix.data[matrix.parts[part.role].start :], packed)
 
 
 def fill_table(device: Device, table: Tensor, source: StoredTensor) -> None:
@@ -54,12 +48,12 @@ def fill_table(device: Device, table: Tensor, source: StoredTensor) -> None:
 
 def dry_run_fill(device: Device, matrix: Matrix, part: MatrixPart) -> None:
     """Shows a dry device the kernels and workspace that `fill_part` uses, without reading any weights."""
-    if device.card and _is_encoded(part):
+    if isinstance(matrix, CudaMatrix) and _is_encoded(part):
         _encode_slab(device, matrix, part, float_slabs(part.source)[0], None, None)
-    elif device.card:
+    elif isinstance(matrix, CudaMatrix):
         _repack_slab(device, matrix, part, _plane_slabs(matrix, part)[0], {})
-    elif device.native:
-        inspect_cpu_part(device, matrix.strips[part.role], matrix.columns)
+    elif isinstance(matrix, CpuMatrix):
+        inspect_cpu_part(device, matrix.cpu_parts[part.role], matrix.columns)
 
 
 def _fill_decoded(out: Tensor, source: StoredTensor) -> None:
@@ -69,20 +63,35 @@ def _fill_decoded(out: Tensor, source: StoredTensor) -> None:
         out.array[slab.start : slab.stop] = values
 
 
+def _fill_cuda_part(
+    device: Device, matrix: CudaMatrix, part: MatrixPart, packed: PackedTensor, peak: quantize.Peak
+) -> None:
+    device.zero(refusal_flag(device))
+    if _is_encoded(part):
+        _encode(device, matrix, part, peak)
+    else:
+        for slab, planes in read_ahead(packed.planes, _plane_slabs(matrix, part)):
+            _repack_slab(device, matrix, part, slab, planes)
+    if device.download(refusal_flag(device))[0]:
+        raise ValueError(UNREPRESENTABLE)
+
+
 def _is_encoded(part: MatrixPart) -> bool:
     return part.format.encodes_on_device and not as_packed(part.source, part.format)
 
 
-def _plane_slabs(matrix: Matrix, part: MatrixPart) -> list[range]:
+def _plane_slabs(matrix: CudaMatrix, part: MatrixPart) -> list[range]:
     if not as_packed(part.source, part.format):
         return float_slabs(part.source)
-    return packing.slabs(part.source.shape[0], matrix.layout.records * sum(part.format.plane_bytes.values()))
+    return quantize.slabs(part.source.shape[0], matrix.layout.records * sum(part.format.plane_bytes.values()))
 
 
-def _repack_slab(device: Device, matrix: Matrix, part: MatrixPart, slab: range, planes: Planes) -> None:
+def _repack_slab(device: Device, matrix: CudaMatrix, part: MatrixPart, slab: range, planes: Planes) -> None:
     rows, records = len(slab) + -len(slab) % TILE_ROWS, matrix.layout.records
     widths = {name: records * nbytes for name, nbytes in part.format.plane_bytes.items()}
-    staged = device.scratch(DEQUANTISED, (rows * sum(widths.values()),), np.uint8)  # prefill's buffer is idle now
+    staged = device.scratch(
+        Scratch.DEQUANTISED, (rows * sum(widths.values()),), np.uint8
+    )  # prefill's buffer is idle now
     targets: list[Argument] = [None] * 3
     for index, (name, width) in enumerate(widths.items()):
         targets[index] = target = staged.view((rows, width))
@@ -94,7 +103,7 @@ def _repack_slab(device: Device, matrix: Matrix, part: MatrixPart, slab: range, 
     _launch(device, _REPACK, "repack_rows", matrix, part, slab, planes.get(ROW_SCALES), *targets)
 
 
-def _encode(device: Device, matrix: Matrix, part: MatrixPart, peak: packing.Peak) -> None:
+def _encode(device: Device, matrix: CudaMatrix, part: MatrixPart, peak: quantize.Peak) -> None:
     source, weight_format = part.source, part.format
     if isinstance(source, RandomTensor):
         for slab in float_slabs(source):
@@ -105,16 +114,21 @@ def _encode(device: Device, matrix: Matrix, part: MatrixPart, peak: packing.Peak
 
     def read(start: int, stop: int) -> tuple[np.ndarray, np.ndarray | None]:
         rows = source.read(start, stop)
-        return rows, packing.choose_row_scales(weight_format, rows, peak) if weight_format.has_row_scales else None
+        return rows, quantize.choose_row_scales(weight_format, rows, peak) if weight_format.has_row_scales else None
 
     for slab, (rows, scales) in read_ahead(read, float_slabs(source)):
         _encode_slab(device, matrix, part, slab, rows, scales)
 
 
 def _encode_slab(
-    device: Device, matrix: Matrix, part: MatrixPart, slab: range, stored: np.ndarray | None, scales: np.ndarray | None
+    device: Device,
+    matrix: CudaMatrix,
+    part: MatrixPart,
+    slab: range,
+    stored: np.ndarray | None,
+    scales: np.ndarray | None,
 ) -> None:
-    staged = device.scratch(DEQUANTISED, (len(slab), matrix.columns), np.float32)
+    staged = device.scratch(Scratch.DEQUANTISED, (len(slab), matrix.columns), np.float32)
     if stored is None or stored.dtype == BF16:
         staged = staged.view(staged.shape, BF16)
     if isinstance(part.source, RandomTensor):
@@ -129,7 +143,7 @@ def _launch(
     device: Device,
     source: Path,
     kernel: str,
-    matrix: Matrix,
+    matrix: CudaMatrix,
     part: MatrixPart,
     slab: range,
     scales: np.ndarray | None,
@@ -137,14 +151,14 @@ def _launch(
 ) -> None:
     """Runs a kernel that writes the slab's records and row scales."""
     assert part.format.fragment
-    segment, tiles = matrix.segment_of(part.role), -(-len(slab) // TILE_ROWS)
+    segment, tiles = matrix.segment_of(part.role), ceil_div(len(slab), TILE_ROWS)
     row_scales = device.scratch("row scales", (tiles * TILE_ROWS,), _ROW_SCALE) if part.format.has_row_scales else None
     if row_scales and scales is not None:
         if not (np.abs(scales) * part.format.decode_gain < np.finfo(np.float32).max).all():
             raise ValueError(UNREPRESENTABLE)
         values = np.zeros(row_scales.shape, _ROW_SCALE)
         values["scale"][: len(slab)] = scales * part.format.decode_gain
-        values["reciprocal"][: len(slab)] = packing.reciprocals(scales)
+        values["reciprocal"][: len(slab)] = quantize.reciprocals(scales)
         device.upload(row_scales, values)
     step = 2 if matrix.layout.paired else 1
     first_tile = matrix.parts[part.role].start // TILE_ROWS - segment.first_tile + slab.start // TILE_ROWS * step
@@ -154,9 +168,5 @@ def _launch(
         (tiles, segment.records),
         64,
         *(*staged, row_scales),
-        *(matrix.data[segment.offset :], segment.tiles, first_tile, step, _refused(device)),
+        *(matrix.data[segment.offset :], segment.tiles, first_tile, step, refusal_flag(device)),
     )
-
-
-def _refused(device: Device) -> Tensor:
-    return device.scratch("refused weights", (1,), np.int32)

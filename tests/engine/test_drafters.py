@@ -99,8 +99,10 @@ def test_shared_noise_keeps_more_drafts_than_taking_the_likeliest(name, golden, 
     jobs = [attrs.evolve(story, sampling=Sampling(temperature=1.0, top_k=20, top_p=0.95, seed=n)) for n in range(4)]
 
     class Likeliest(Scores):
-        def _sample(self, out):
+        def sample(self):
+            out = super().sample()
             out.array[:] = self.values.array.argmax(axis=1)
+            return out
 
     with open_runtime("cpu", tiny_dense, max_context=256, **drafter_options(name, tiny_dense, tmp_path)) as runtime:
         shared, scores = alone(runtime, jobs), DraftHead.scores

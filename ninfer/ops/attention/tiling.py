@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
 from ninfer.ops.attention.kv_codec import KvCodec
 from ninfer.ops.slots import PAGE_TOKENS
@@ -54,14 +55,14 @@ def segment_keys(heads: int, head_dim: int) -> int:
 def round_shape(card: Card, head_dim: int, codec: KvCodec, rows: int | None) -> AttentionShape:
     """For sequences that each have this many query rows for a KV head. None asks for the largest block."""
     key_bytes, value_bytes = codec.keys.row_bytes(head_dim), codec.values.row_bytes(head_dim)
-    key_padding = 16 * -(-2 * (key_bytes // 16 * 16) // head_dim)  # at least that of attention_decode.cu
+    key_padding = 16 * ceil_div(2 * (key_bytes // 16 * 16), head_dim)  # at least that of attention_decode.cu
     stage_bytes = PAGE_TOKENS * max(key_bytes + key_padding, value_bytes + 32)
     stage_bytes += -stage_bytes % 128
     row_bytes = 2 * (head_dim + PAGE_TOKENS)  # a row's query and its weights
     room = card.shared_bytes - _BLOCK_OVERHEAD_BYTES - 2 * stage_bytes
     sizes = [size for size in _ROUND_ROWS if size * row_bytes <= room] or _ROUND_ROWS[:1]
     # The fewest blocks, and of those the smallest.
-    block_rows = min(sizes, key=lambda size: -(-rows // size)) if rows else sizes[-1]
+    block_rows = min(sizes, key=lambda size: ceil_div(rows, size)) if rows else sizes[-1]
     ring_bytes = card.shared_bytes // ROUND_BLOCKS - _BLOCK_OVERHEAD_BYTES - block_rows * row_bytes
     stages = max(2, min(3, ring_bytes // stage_bytes))
     constants = {
@@ -88,6 +89,6 @@ def count_splits(card: Card, heads: int, row_blocks: int, prefill: bool, bulk: b
 
     def cost(splits: int) -> float:
         """Waves of blocks times the length of each, with a little for each split's partial sums."""
-        return -(-heads * row_blocks * splits // places) / splits * (1 + splits / 32)
+        return ceil_div(heads * row_blocks * splits, places) / splits * (1 + splits / 32)
 
     return min(range(fewest, max(fewest, 4) + 1), key=cost)

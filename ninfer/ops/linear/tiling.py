@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import attrs
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
+from ninfer.weights.cuda_matrix import Layout, Segment
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
-from ninfer.weights.matrix import Layout, Segment
 
 RESIDENT_BLOCKS = 2  # on a multiprocessor; one works while the other waits at its barrier
 LINE_BYTES = 128
@@ -86,7 +87,7 @@ def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) ->
 
     def shares(tiles: int) -> list[BlockRange]:
         each = [(segment.tiles, of_segment(segment, tiles)) for segment in layout.segments]
-        return [BlockRange(index, -(-total // size), 0, size) for index, (total, size) in enumerate(each)]
+        return [BlockRange(index, ceil_div(total, size), 0, size) for index, (total, size) in enumerate(each)]
 
     def cost(tiles: int) -> float:
         return _cost(card, splits * sum(share.blocks for share in shares(tiles)), tiles)
@@ -147,7 +148,7 @@ def _block_sizes(layout: Layout, record_bytes: int) -> range:
 
 def _cost(card: Card, blocks: int, tiles: int) -> float:
     """What the busiest multiprocessor reads, with a little for each block's tokens."""
-    return -(-blocks // (RESIDENT_BLOCKS * card.multiprocessors)) * (tiles + 0.75)
+    return ceil_div(blocks, RESIDENT_BLOCKS * card.multiprocessors) * (tiles + 0.75)
 
 
 def _with_ring(
@@ -167,7 +168,7 @@ def _with_ring(
     record_bytes = weight_bytes + -weight_bytes % LINE_BYTES + tokens * RECORD_COLUMNS * 2
     room = card.shared_bytes - RESIDENT_BLOCKS * (BLOCK_OVERHEAD_BYTES + 4 * tokens * square_parts)
     room -= SPARE_SHARED_BYTES if card.dependent_launch else 0
-    resident = min(RESIDENT_BLOCKS, -(-blocks // card.multiprocessors), room // (min(3, records) * record_bytes))
+    resident = min(RESIDENT_BLOCKS, ceil_div(blocks, card.multiprocessors), room // (min(3, records) * record_bytes))
     resident = max(1, resident)
     room //= resident
 

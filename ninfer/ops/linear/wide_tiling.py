@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import attrs
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
 from ninfer.ops.linear.tiling import BlockRange, choose_splits
+from ninfer.weights.cuda_matrix import Layout, Segment
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
-from ninfer.weights.matrix import Layout, Segment
 
 _ROUND_TOKENS = 64  # of a block whose bits must equal a narrow round's, which takes twice the registers for its sums
 _WARPGROUP_TOKENS = (128, 160)  # of a block of prefill with wgmma
@@ -102,7 +103,7 @@ def choose_prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts:
 
     def cost(tiling: WideTiling) -> float:
         """In the time that a multiprocessor takes for one tile, record and token. Partial sums must be read back."""
-        waves = -(-tiling.blocks * tiling.splits * -(-tokens // tiling.tokens) // card.multiprocessors)
+        waves = ceil_div(tiling.blocks * tiling.splits * ceil_div(tokens, tiling.tokens), card.multiprocessors)
         step = (tiling.warps * tiling.warp_tiles + 6) * (tiling.tokens + 96)
         return waves * (layout.records / tiling.splits + 5) * step + tiling.splits * tokens * layout.rows / 200
 
@@ -137,7 +138,9 @@ def _with_ring(
         return min(segment.tiles, max(step, most // step * step))
 
     sizes = [block_tiles(segment) for segment in layout.segments]
-    shares = [BlockRange(index, -(-layout.segments[index].tiles // size), 0, size) for index, size in enumerate(sizes)]
+    shares = [
+        BlockRange(index, ceil_div(layout.segments[index].tiles, size), 0, size) for index, size in enumerate(sizes)
+    ]
     weight_bytes = max(size * segment.format.record_bytes for size, segment in zip(sizes, layout.segments, strict=True))
     stage_bytes = token_bytes + weight_bytes + -weight_bytes % 1024
     stages = min(_MAX_STAGES, room // stage_bytes)
@@ -151,7 +154,7 @@ def _with_ring(
         prescaled=prescaled,
         shares=tuple(shares),
         warps=shape.warps,
-        warp_tiles=-(-max(sizes) // shape.warps),
+        warp_tiles=ceil_div(max(sizes), shape.warps),
         stages=stages,
         stage_bytes=stage_bytes,
         early_stages=min(3, stages - 1) if card.dependent_launch else 0,

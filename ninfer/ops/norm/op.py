@@ -1,47 +1,39 @@
-"""The residual stream, and the RMS norm that reads it."""
+"""The residual stream, with its addition fused into the RMSNorm that reads it."""
 
-from pathlib import Path
+from typing import Protocol
 
-import attrs
 import numpy as np
 
-from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
+from ninfer.devices.workspace import Scratch
 from ninfer.ops.batch import Batch
-from ninfer.ops.deferred_norm import PART_FEATURES, DeferredNorm, MatmulInput
+from ninfer.ops.deferred_norm import MatmulInput
+from ninfer.ops.norm import cpu, cuda, reference
+from ninfer.ops.norm.step import Columns, Norm, NormStep
 from ninfer.ops.projection import Projection
 
-_SOURCE = Path(__file__).with_name("residual.cu")
+
+class _Backend(Protocol):
+    def add_and_norm(self, batch: Batch, step: NormStep, into: Columns) -> None: ...
 
 
-@attrs.frozen
-class Norm:
-    gain: Tensor  # float32 [features]
-    epsilon: float
-
-    def apply(self, x: np.ndarray) -> np.ndarray:
-        """The definition, over the last axis."""
-        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(self.epsilon)) * self.gain.array
-
-
-@attrs.frozen
-class Columns:
-    """A place to write: the columns from `start` on, of activations [tokens, more columns]."""
-
-    tensor: Tensor
-    start: int = 0
+def _backend(batch: Batch) -> _Backend:
+    if batch.device.card:
+        return cuda
+    return cpu if batch.device.native else reference
 
 
 class Residual:
-    """A float32 sum of projections. Adding is put off until the next norm, and one kernel does both.
+    """A residual stream: a float32 sum of projections. Each addition waits for the next norm, and one kernel does both.
 
-    So `add` and a norm must alternate, and a projection must stay untouched until the norm after it.
+    So `add` and a norm must alternate, and a projection must stay untouched until the norm after it. Each live
+    `Residual` has its own stream, until the end of the pass. One that is dropped leaves its memory to the next.
     """
 
     def __init__(self, batch: Batch, first: Projection) -> None:
-        self._batch = batch
+        self._batch, self._backend = batch, _backend(batch)
         self._update: Projection | None = first
-        self._started = False
+        self._stream: Tensor | None = None  # taken at the first norm
         self._copy: Columns | None = None
 
     def add(self, update: Projection) -> None:
@@ -49,75 +41,29 @@ class Residual:
         self._update = update
 
     def copy_to(self, place: Columns) -> None:
-        """Writes the stream as it stands now, by the time of the next norm."""
+        """Has the next norm also write the stream, as it stands now, to `place`."""
         self._copy = place
 
     def normed(self, norm: Norm, into: Columns | None = None) -> Tensor:
-        """The normalised stream, by default in a scratch buffer that the next norm overwrites."""
-        batch, (features,) = self._batch, norm.gain.shape
-        stream, started, update, copy = self._take_work(features)
-        into = into or Columns(batch.activations("normed", features))
-        if batch.device.card:
-            passes = -(-features // 4096)
-            threads = 32 * -(-features // (128 * passes))
-            kernel = program(_SOURCE, Update=update.cpp_type, FEATURES=features, THREADS=threads, PASSES=passes)
-            batch.device.launch(
-                kernel,
-                "add_and_norm",
-                (batch.tokens,),
-                threads,
-                *(stream, int(started), update.tensor, norm.gain, norm.epsilon),
-                *_pointer_and_pitch(into),
-                *_pointer_and_pitch(copy),
-            )
-        elif batch.device.native:
-            batch.device.call(
-                program(_SOURCE.with_suffix(".c")),
-                "add_and_norm",
-                batch.tokens,
-                *(stream, features, int(started), update.tensor, update.pitch, norm.gain, float(norm.epsilon)),
-                *_pointer_and_pitch(into),
-                *_pointer_and_pitch(copy),
-            )
-        else:
-            batch.device.compute(_add_and_norm, stream, started, update, norm, into, copy)
+        """Returns the normalised stream, by default in a scratch buffer that any `Residual`'s next norm overwrites."""
+        step = self._next_step(norm)
+        into = into or Columns(self._batch.activations(Scratch.NORMED, norm.gain.shape[0]))
+        self._backend.add_and_norm(self._batch, step, into)
         return into.tensor
 
     def for_matmuls(self, norm: Norm) -> MatmulInput:
-        """As `normed`, and faster, but only `linear`, `GatedMlp` and `expert_mlps` can read the result."""
-        batch, (features,) = self._batch, norm.gain.shape
-        if batch.bulk or not batch.device.card:
-            return self.normed(norm)
-        stream, started, update, copy = self._take_work(features)
-        out, parts = batch.activations("normed", features), 4 * -(-features // (4 * PART_FEATURES))
-        squares = batch.device.scratch("squares", (batch.tokens, parts), np.float32)
-        kernel = program(_SOURCE.with_stem("residual_deferred"), Update=update.cpp_type, FEATURES=features)
-        arguments = stream, int(started), update.tensor, norm.gain, out, squares, *_pointer_and_pitch(copy)
-        batch.device.launch(kernel, "add_and_gain", (parts // 2, batch.tokens), 64, *arguments)
-        return DeferredNorm(out, squares, norm.epsilon)
+        """Does what `normed` does, faster, but only `linear`, `GatedMlp` and `expert_mlps` can read the result."""
+        if self._backend is cuda and not self._batch.bulk:
+            return cuda.add_and_defer_norm(self._batch, self._next_step(norm))
+        return self.normed(norm)
 
-    def _take_work(self, features: int) -> tuple[Tensor, bool, Projection, Columns | None]:
-        """For a norm: the stream, whether it holds anything yet, what is to be added, and where to copy it."""
+    def _next_step(self, norm: Norm) -> NormStep:
         assert self._update
-        if self._batch.before_norm:
-            self._batch.before_norm()
-        stream = self._batch.device.scratch("residual", (self._batch.tokens, features), np.float32)
-        work = stream, self._started, self._update, self._copy
-        self._update, self._started, self._copy = None, True, None
-        return work
-
-
-def _pointer_and_pitch(place: Columns | None) -> tuple[Tensor | None, int]:
-    if place is None:
-        return None, 0
-    return place.tensor.view((1,), offset=place.start * place.tensor.dtype.itemsize), place.tensor.shape[1]
-
-
-def _add_and_norm(
-    stream: Tensor, started: bool, update: Projection, norm: Norm, into: Columns, copy: Columns | None
-) -> None:
-    values, features = stream.array, stream.shape[1]
-    values[:] = update.values()[:, :features] + (values if started else 0)
-    into.tensor.array[:, into.start : into.start + features] = norm.apply(values)
-    if copy:
-        copy.tensor.array[:, copy.start : copy.start + features] = values
+        batch, (features,), started = self._batch, norm.gain.shape, self._stream is not None
+        if batch.before_norm:
+            batch.before_norm()
+        if self._stream is None:
+            self._stream = batch.device.owned_scratch(self, Scratch.RESIDUAL, (batch.tokens, features), np.float32)
+        step = NormStep(self._stream, started, self._update, norm, self._copy)
+        self._update = self._copy = None
+        return step

@@ -5,6 +5,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.program import program
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import SHORT_PREFILL, Batch
@@ -28,7 +29,7 @@ def token_losses(batch: Batch, hidden: Tensor, head: Matrix, targets: Tensor, ou
         logits = linear(few, hidden[rows], head)
         if device.card:
             kernel = program(_SOURCE, Logits=logits.cpp_type, CANDIDATES=candidates)
-            threads = min(1024, 32 * -(-candidates // 256))
+            threads = min(1024, 32 * ceil_div(candidates, 256))
             device.launch(kernel, "token_losses", (few.tokens,), threads, logits.tensor, targets[rows], out[rows])
         else:
             device.compute(_token_losses, logits, targets[rows], out[rows])

@@ -3,11 +3,13 @@
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Device
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.batch import Batch
 from ninfer.ops.linear.op import linear
-from ninfer.ops.sampling.op import RANKING, score
+from ninfer.ops.sampling.logits import RANKING
+from ninfer.ops.sampling.op import score
 from ninfer.ops.slots import SLOT, SPAN
 from ninfer.weights.matrix import Matrix
 
@@ -17,7 +19,7 @@ _ROWS = 8
 
 def ranking_buffers(device: Device, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the scratch that `rank_prompt` has to itself: a SLOT, a SPAN for each step, and RANKING [tokens]."""
-    spans = device.scratch("prompt spans", (-(-tokens // _ROWS),), SPAN)
+    spans = device.scratch("prompt spans", (ceil_div(tokens, _ROWS),), SPAN)
     return device.scratch("plain slot", (1,), SLOT), spans, device.scratch("prompt rankings", (tokens,), RANKING)
 
 

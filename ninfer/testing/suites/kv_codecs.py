@@ -9,7 +9,8 @@ from ninfer.check.inputs import make_projection, on_device
 from ninfer.devices.device import Device
 from ninfer.modeling.memory import SequenceMemory
 from ninfer.ops.attention.kv_codec import KvCodec, RowCodec
-from ninfer.ops.attention.op import KEY, QUERY, VALUE, Attention
+from ninfer.ops.attention.op import Attention
+from ninfer.ops.attention.spec import KEY, QUERY, VALUE
 from ninfer.ops.batch import Batch
 from ninfer.ops.projection import Projection
 from ninfer.ops.slots import PAGE_TOKENS, SlotTable

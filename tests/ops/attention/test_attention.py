@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ninfer.check.inputs import make_projection, on_device
-from ninfer.devices.workspace import DEQUANTISED
+from ninfer.devices.workspace import Scratch
 from ninfer.ops.attention import tiling as attention_shapes
 from ninfer.ops.slots import SlotTable
 from ninfer.plugin import Attention, CheckpointError, Norm, SequenceMemory, rotary_frequencies
@@ -138,7 +138,7 @@ def test_a_long_chunk_adds_up_the_segments_of_the_cache(device, window, causal, 
     monkeypatch.setattr(attention_shapes, "SEGMENT_KEYS", 128)
     case = Case(device, heads=(2, 1), window=window, causal=causal)
     case.run([(1, 0, 190)], 190, prefill=True, attend=False)
-    for name in ("attention sums", "attention weights", DEQUANTISED):
+    for name in (Scratch.ATTENTION_SUMS, "attention weights", Scratch.DEQUANTISED):
         device.upload(device.scratch(name, (1 << 20,), np.float32), np.full(1 << 20, np.nan, np.float32))
     assert relative_error(case.run([(1, 190, 80)], 80, prefill=True), case.expected(190, 270)) < 0.01
 

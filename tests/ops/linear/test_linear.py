@@ -9,7 +9,8 @@ import pytest
 from ninfer.check.inputs import ArrayTensor, on_device, read
 from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
-from ninfer.ops.linear.op import embed, gated_linear, linear
+from ninfer.ops.embedding import embed
+from ninfer.ops.linear.op import gated_linear, linear
 from ninfer.ops.linear.tiling import choose_tiling
 from ninfer.ops.linear.wide_tiling import choose_prefill_tiling, choose_wide_round_tiling, fused_prefill_widths
 from ninfer.ops.slots import SlotTable
@@ -18,7 +19,8 @@ from ninfer.registry import Registry
 from ninfer.testing.batches import decoded, make_batch, make_matrix, stored_on
 from ninfer.testing.devices import relative_error, require
 from ninfer.testing.emulator import EMULATED_CARD, EmulatedDevice
-from ninfer.weights.matrix import MatrixPart, allocate_matrix
+from ninfer.weights.allocate import allocate_matrix
+from ninfer.weights.matrix import MatrixPart
 from ninfer.weights.tensors import RandomTensor
 from ninfer.weights.upload import fill_part
 

@@ -14,14 +14,16 @@ from ninfer.devices.dry import DryDevice
 from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.ops.linear.op import gated_linear, gated_mlp, linear
-from ninfer.ops.norm.op import Norm, Residual
+from ninfer.ops.norm.op import Residual
+from ninfer.ops.norm.step import Norm
 from ninfer.plugin import BF16
 from ninfer.registry import Registry
 from ninfer.testing.batches import decoded, make_batch
 from ninfer.testing.devices import card_of, relative_error
 from ninfer.testing.emulator import EMULATED_CARD
 from ninfer.weights.activation_formats import FP8, INT8, LOWBIT_FORMATS, NVFP4
-from ninfer.weights.matrix import MatrixPart, allocate_matrix
+from ninfer.weights.allocate import allocate_matrix
+from ninfer.weights.matrix import MatrixPart
 from ninfer.weights.quantize import pack_together
 from ninfer.weights.tensors import RandomTensor
 from ninfer.weights.upload import fill_part

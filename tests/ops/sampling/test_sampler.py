@@ -6,6 +6,7 @@ import pytest
 from ninfer.check.inputs import make_projection, on_device
 from ninfer.noise import gumbel_noise
 from ninfer.ops.sampling import op as sampler
+from ninfer.ops.sampling import reference
 from ninfer.ops.slots import IN_PROMPT, SLOT, SlotTable
 from ninfer.testing.batches import make_batch
 
@@ -84,7 +85,7 @@ def test_samples_follow_the_distribution(device, kind, settings):
 @pytest.mark.parametrize("kind", ["cpu"])
 def test_that_check_fails_if_positions_share_their_noise(device, monkeypatch):
     monkeypatch.setattr(
-        sampler, "gumbel_noise", lambda seed, position, tokens: gumbel_noise(seed, position // 4, tokens)
+        reference, "gumbel_noise", lambda seed, position, tokens: gumbel_noise(seed, position // 4, tokens)
     )
     assert misfit(device, {"temperature": 1.3}) > 4
 

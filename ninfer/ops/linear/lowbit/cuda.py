@@ -1,4 +1,4 @@
-"""A long prefill's matmul in 8 or 4 bits. activation_formats.py defines its result.
+"""W8A8 and W4A4 matmuls for a long prefill on a GPU. weights/activation_formats.py defines their result.
 
 cuBLASLt multiplies the bare codes, and the op that reads the products applies the scales. That costs no pass over
 them, and works alike on every card: the library itself takes scales by row on sm_90 alone, and never for integers.
@@ -11,14 +11,15 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Device, aligned
 from ninfer.devices.program import Constant, CppType, Program, program
 from ninfer.devices.tensor import BF16, Tensor
-from ninfer.devices.workspace import DEQUANTISED, gemm_workspace
+from ninfer.devices.workspace import Scratch, gemm_workspace
 from ninfer.ops.projection import Projection
 from ninfer.weights.activation_formats import E4M3, GROUP_COLUMNS, LowbitFormat, LowbitRows
+from ninfer.weights.cuda_matrix import CudaMatrix, Layout
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
-from ninfer.weights.matrix import Layout, Matrix
 
 HERE = Path(__file__).parent
 _TOKEN_MULTIPLE = 32  # so that cuBLASLt sees few shapes, and no odd ones
@@ -27,7 +28,7 @@ _GROUP_TILE_ROWS = 128
 
 @attrs.frozen
 class _Tokens:
-    """Activations, rounded. Each tensor has rows for the padding too."""
+    """Quantised activations. Each tensor has rows for the padding too."""
 
     count: int
     codes: Tensor
@@ -35,41 +36,28 @@ class _Tokens:
     scales: Tensor
 
 
-def multiply(device: Device, x: Tensor, matrix: Matrix, name: str) -> Projection:
-    """As `linear`, for a matrix that has narrow rows."""
-    if device.card:
-        return _multiply(device, _round(device, Projection.of(x), matrix, "narrow activations"), x, matrix, name)
-    out = device.scratch(name, (x.shape[0], 1, matrix.rows), np.float32)
-    device.compute(_define, x, matrix, out)
-    return Projection(out, matrix.parts)
+def multiply(device: Device, x: Tensor, matrix: CudaMatrix, name: str) -> Projection:
+    """Does what `linear` does, for a matrix that has 8 or 4-bit rows."""
+    return _multiply(device, _quantize(device, Projection.of(x), matrix, "lowbit activations"), x, matrix, name)
 
 
-def multiply_gated(device: Device, both: Projection, paired: bool, matrix: Matrix, name: str) -> Projection:
-    """The same for x = silu(gate) * value, which is never written out. For a GPU, and only narrow rows."""
+def multiply_gated(device: Device, both: Projection, paired: bool, matrix: CudaMatrix, name: str) -> Projection:
+    """Multiplies x = silu(gate) * value, which is never written out. All rows of the matrix must be 8 or 4-bit."""
     _, value = both.parts.values()
-    return _multiply(device, _round(device, both, matrix, "gated", value.start, 2 if paired else 1), None, matrix, name)
+    return _multiply(
+        device, _quantize(device, both, matrix, Scratch.GATED, value.start, 2 if paired else 1), None, matrix, name
+    )
 
 
-def choose_row_scales(device: Device, matrix: Matrix) -> None:
-    """On a GPU, once the matrix is loaded."""
+def choose_row_scales(device: Device, matrix: CudaMatrix) -> None:
+    """Fills the per-channel weight scales, once the matrix is loaded."""
     lowbit = _lowbit_rows(matrix)
     kernels = _weight_program(matrix.layout, lowbit.format, lowbit.count)
     device.launch(kernels, "choose_row_scales", (lowbit.count // TILE_ROWS,), 256, matrix.data, lowbit.scales)
 
 
-def definition(x: np.ndarray, weights: np.ndarray, lowbit_format: LowbitFormat, row_scales: np.ndarray) -> np.ndarray:
-    """The rows that have a scale are narrow, and the others are multiplied as they are."""
-    lowbit, wide = np.split(weights, [len(row_scales)])
-    return np.concatenate([lowbit_format.product(x, lowbit, row_scales), x.astype(np.float32) @ wide.T], axis=1)
-
-
-def _define(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    lowbit = _lowbit_rows(matrix)
-    out.array[:, 0] = definition(x.array, matrix.data.array, lowbit.format, lowbit.scales.array)
-
-
-def _round(
-    device: Device, source: Projection, matrix: Matrix, name: str, value_column: int = 0, tile_step: int = 1
+def _quantize(
+    device: Device, source: Projection, matrix: CudaMatrix, name: str, value_column: int = 0, tile_step: int = 1
 ) -> _Tokens:
     assert device.card
     count, lowbit_format = source.tensor.shape[0], _lowbit_rows(matrix).format
@@ -84,9 +72,9 @@ def _round(
     return _Tokens(count, codes, groups, scales)
 
 
-def _multiply(device: Device, tokens: _Tokens, x: Tensor | None, matrix: Matrix, name: str) -> Projection:
+def _multiply(device: Device, tokens: _Tokens, x: Tensor | None, matrix: CudaMatrix, name: str) -> Projection:
     lowbit, layout, padded = _lowbit_rows(matrix), matrix.layout, tokens.codes.shape[0]
-    codes, groups = _operand(device, DEQUANTISED, lowbit.count, layout.rows, layout, lowbit.format)
+    codes, groups = _operand(device, Scratch.DEQUANTISED, lowbit.count, layout.rows, layout, lowbit.format)
     wide_rows = layout.rows - lowbit.count
     wide = device.scratch("wide weights", (wide_rows, layout.columns), BF16) if wide_rows else None
 
@@ -99,7 +87,7 @@ def _multiply(device: Device, tokens: _Tokens, x: Tensor | None, matrix: Matrix,
     device.launch(
         _weight_program(layout, lowbit.format, lowbit.count),
         "lowbit_weights",
-        (-(-layout.records // warps), layout.rows // TILE_ROWS),
+        (ceil_div(layout.records, warps), layout.rows // TILE_ROWS),
         32 * warps,
         *(matrix.data, lowbit.scales, tokens.scales, tokens.count, codes, groups, wide, sums),
     )
@@ -116,7 +104,7 @@ def _multiply(device: Device, tokens: _Tokens, x: Tensor | None, matrix: Matrix,
 def _operand(
     device: Device, name: str, rows: int, all_rows: int, layout: Layout, lowbit_format: LowbitFormat
 ) -> tuple[Tensor, Tensor | None]:
-    """Room for codes and their groups' scales. The buffer would hold all rows in bfloat16, should the check fail."""
+    """Returns room for codes and group scales. It can hold all rows in bfloat16, in case the start-up check fails."""
     columns = layout.records * RECORD_COLUMNS
     shape = rows, columns // 2 if lowbit_format.grouped else columns
     memory = device.scratch(name, (max(math.prod(shape), 2 * all_rows * layout.columns),), np.uint8)
@@ -129,7 +117,7 @@ def _operand(
     return codes, groups
 
 
-def _lowbit_rows(matrix: Matrix) -> LowbitRows:
+def _lowbit_rows(matrix: CudaMatrix) -> LowbitRows:
     assert matrix.lowbit
     return matrix.lowbit
 
@@ -146,9 +134,9 @@ def _warps(layout: Layout) -> int:
 def _token_kernel(
     source: CppType, columns: int, lowbit_format: LowbitFormat, tokens: int, value_column: int, tile_step: int
 ) -> tuple[Program, int]:
-    """A thread has eight columns in each pass."""
-    passes = -(-columns // 4096)
-    threads = 32 * -(-columns // (256 * passes))
+    """Returns the kernel that quantises tokens, and its threads. A thread takes eight columns in each pass."""
+    passes = ceil_div(columns, 4096)
+    threads = 32 * ceil_div(columns, 256 * passes)
     kernel = program(
         HERE / "lowbit_tokens.cu",
         **_constants(lowbit_format),
