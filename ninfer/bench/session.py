@@ -21,7 +21,7 @@ from ninfer.ops.slots import PAGE_TOKENS
 from ninfer.options import Options
 from ninfer.plan import ResidencyPlan, find_card, launch, resolve
 from ninfer.plan.advice import require_fit
-from ninfer.plan.residency import Progress
+from ninfer.plan.launch import Progress
 from ninfer.registry import Registry
 from ninfer.sampling import Sampling
 from ninfer.weights.activation_formats import LOWBIT_FORMATS

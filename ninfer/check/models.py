@@ -19,7 +19,7 @@ from ninfer.modeling.preset import Preset
 from ninfer.modeling.test_model import Specimen
 from ninfer.ops.verify.op import BASE_WIDTH
 from ninfer.options import Options
-from ninfer.plan import resolve
+from ninfer.plan import launch, resolve
 from ninfer.registry import Registry
 from ninfer.weights.activation_formats import LowbitFormat
 
@@ -95,7 +95,7 @@ class ModelCase:
             keywords["weights"] = self.lowbit.name if self.lowbit.grouped else None  # it takes only weights of its kind
         model = specimen.config if isinstance(specimen.config, str) else specimen.name
         options = Options.from_keywords(model, keywords, registry.options)
-        return resolve(options, target.card, registry, scoring=True).load(device, None)
+        return launch.load(resolve(options, target.card, registry, scoring=True), device, None)
 
 
 def model_cases(

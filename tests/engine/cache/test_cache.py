@@ -14,7 +14,7 @@ from support.auditor import POISON, SlowCopier, finish, open_loop, output_of, re
 
 from ninfer import system
 from ninfer.engine import scheduler
-from ninfer.engine.cache.snapshot_plan import place
+from ninfer.engine.cache.snapshot_plan import plan_snapshots
 from ninfer.engine.cache.tree import Tree, keys_of
 from ninfer.errors import OptionError
 from ninfer.messages import Failed, Media
@@ -112,12 +112,12 @@ def test_no_wrong_prefix_and_no_leak(model, tmp_path, monkeypatch):
 
 
 def test_where_a_long_prompt_is_cut_and_saved():
-    placement = place(
+    plan = plan_snapshots(
         40000, 0, boundaries=(3000, 39990, 39996), turns=(9000, 20000, 30000, 31000), chunk=2048, most_spares=None
     )
-    assert max(b - a for a, b in zip([0, *placement.cuts], placement.cuts, strict=False)) == 2048
-    assert placement.cuts[-2:] == [39989, 39999]
-    assert sorted(placement.snapshots.items()) == [
+    assert max(b - a for a, b in zip([0, *plan.cuts], plan.cuts, strict=False)) == 2048
+    assert plan.cuts[-2:] == [39989, 39999]
+    assert sorted(plan.snapshots.items()) == [
         (2999, False), (19999, True), (30999, True), (33047, True), (37143, True), (39989, False)
     ]  # fmt: skip
 
@@ -136,7 +136,7 @@ def test_a_match_tells_how_far_the_closest_known_text_agrees():
         parted = {count for count, each in zip(shared, known, strict=True) if count < min(len(each), len(prompt))}
         usable = sorted({len(each) - 1 for each in known if prompt[: len(each)] == each})
         match = tree.match(keys_of(prompt))
-        assert [each.position for each in match.checkpoints] == usable
+        assert [each.position for each in match.snapshots] == usable
         assert (match.agreed, match.diverged) == (max(shared), max(shared) in parted)
 
 
@@ -270,7 +270,7 @@ def test_media_are_told_apart_by_their_digests(model):
 
 @pytest.fixture
 def stored(model, tmp_path):
-    """Opens an engine on a store that holds two checkpoints of PROMPT."""
+    """Opens an engine on a store that holds two snapshots of PROMPT."""
 
     def reopen(**options):
         sizes = {"max_context": 2048, "host_context_mib": 1, "context_store_max_gib": 0.01}
@@ -362,7 +362,7 @@ def test_what_ram_must_give_up_is_written_first(stored):
 
 
 def test_a_full_store_comes_to_rest(model, tmp_path, monkeypatch):
-    """It has room for two of three checkpoints that are worth the same."""
+    """It has room for two of three snapshots that are worth the same."""
     options = {"max_context": 2048, "max_concurrency": 3, "host_context_mib": 1, "max_spare_checkpoints": 0}
     with open_loop(model, context_store=tmp_path, context_store_idle_seconds=1e-9, **options) as loop:
         loop.cache.disk_tier.disk.pool.size = 2 * (4 + STATE_PAGES)
