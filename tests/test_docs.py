@@ -180,6 +180,47 @@ def test_every_relative_link_and_anchor_resolves():
     assert followed > 100
 
 
+def code_spans(page):
+    return re.findall(r"`([^`]+)`", prose(PAGES[page]))
+
+
+def is_source_path(span):
+    return re.fullmatch(r"\w[\w/]*(/|\.(py|cuh?|c|h))", span)
+
+
+def test_every_path_in_the_architecture_exists():
+    """As the page says, a bare file name lies in the folder of the path before it."""
+    folder, paths = ROOT, []
+    for span in filter(is_source_path, code_spans("docs/architecture.md")):
+        paths.append(ROOT / span if "/" in span else folder / span)
+        folder = paths[-1] if span.endswith("/") else paths[-1].parent
+    assert [str(path.relative_to(ROOT)) for path in paths if not path.exists()] == []
+    assert len(paths) > 100
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/glossary.md", "docs/plugin-api.md"])
+def test_every_name_from_the_code_is_still_in_it(page):
+    sources = [path for folder in ("ninfer", "plugins") for path in (ROOT / folder).rglob("*.py")]
+    sources += (ROOT / "ninfer/include").iterdir()
+    words = {word for path in sources for word in re.findall(r"\w+", path.read_text())}
+    spans = [span for span in code_spans(page) if re.fullmatch(r"[\w.]+", span) and not is_source_path(span)]
+    named = {name for span in spans for name in span.split(".") if "_" in name or name[:1].isupper()}
+    assert named - words <= {"NINFER_TEST_DATA", "draft_depth"}  # the tests' own variable, and an example option
+
+
+def test_every_file_in_a_plugins_readme_exists():
+    named = [(page, span) for page in PAGES if page.startswith("plugins/") for span in code_spans(page)]
+    files = [(page, span) for page, span in named if is_source_path(span)]
+    assert files and [(page, span) for page, span in files if not any((ROOT / page).parent.rglob(span))] == []
+
+
+def test_the_architecture_can_be_searched_by_the_fields_terms():
+    terms = "prefix caching, continuous batching, chunked prefill, split-K, epilogue, batch-invariant, MoE, M-RoPE, "
+    terms += "RMSNorm, SwiGLU, W8A8, PDL, (glossary.md)"
+    text = " ".join(PAGES["docs/architecture.md"].split())
+    assert [term for term in terms.split(", ") if term not in text] == []
+
+
 def test_the_pages_that_code_and_messages_name_exist():
     files = [path for folder in ("ninfer", "plugins", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
     files += [*(ROOT / "deploy").iterdir(), ROOT / "Dockerfile", ROOT / "Makefile"]
