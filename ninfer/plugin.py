@@ -19,7 +19,17 @@ from ninfer.lru import SegmentCache
 from ninfer.messages import Media
 from ninfer.modeling.architecture import Architecture, Model, ModelInfo
 from ninfer.modeling.binder import NamedTensor, Weights
-from ninfer.modeling.config import ConfigReader
+from ninfer.modeling.config import (
+    Count,
+    DecoderConfig,
+    Flag,
+    LayerCount,
+    Positive,
+    Section,
+    SmallCount,
+    config_error,
+    read_config,
+)
 from ninfer.modeling.drafter import DraftContext, Drafter, Features, Proposer, Vocabulary
 from ninfer.modeling.holes import Extent, refuse_holes
 from ninfer.modeling.integrity import FileCheck
@@ -27,7 +37,7 @@ from ninfer.modeling.media import Encoder
 from ninfer.modeling.memory import SequenceMemory
 from ninfer.modeling.mlp import GatedMlp
 from ninfer.modeling.preset import Preset
-from ninfer.modeling.rope import Rotary
+from ninfer.modeling.rope import Rotary, rope_parameters
 from ninfer.modeling.test_model import Specimen
 from ninfer.modeling.writer import Conversion, WeightWriter
 from ninfer.noise import gumbel_noise
@@ -48,6 +58,7 @@ from ninfer.ops.sampling.op import Scores, score
 from ninfer.ops.verify.op import draft_batch, last_rows, offer_drafts
 from ninfer.options import FormatSwitch, Option, Options
 from ninfer.sampling import Sampling
+from ninfer.schema import JsonObject, Rule, SchemaError, structure
 from ninfer.weights.format import Placement, Planes, UniformScheme, WeightFormat, WeightScheme
 from ninfer.weights.matrix import Matrix
 from ninfer.weights.quantize import pack_together
@@ -114,13 +125,17 @@ __all__ += [
     "CallEnd",
     "CallStart",
     "Columns",
-    "ConfigReader",
     "ConstraintError",
+    "Count",
+    "DecoderConfig",
     "Encoder",
     "Extent",
     "FileCheck",
+    "Flag",
     "GatedMlp",
     "Grammar",
+    "JsonObject",
+    "LayerCount",
     "MatmulInput",
     "Matrix",
     "Media",
@@ -129,25 +144,34 @@ __all__ += [
     "NamedTensor",
     "Norm",
     "Piece",
+    "Positive",
     "Projection",
     "Reasoning",
     "Residual",
     "Rotary",
+    "Rule",
+    "SchemaError",
     "Scores",
+    "Section",
     "SegmentCache",
     "SharedExpert",
+    "SmallCount",
     "Specimen",
     "Tool",
     "Vocabulary",
     "ceil_div",
+    "config_error",
     "embed",
     "expert_mlps",
     "gumbel_noise",
     "last_rows",
     "linear",
+    "read_config",
     "refuse_holes",
+    "rope_parameters",
     "rotary_frequencies",
     "score",
     "silu",
+    "structure",
     "with_media",
 ]

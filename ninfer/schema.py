@@ -134,6 +134,7 @@ def _optional_hook(declared: Any) -> _Hook:
 def _list_hook(declared: Any) -> _Hook:
     inner, _ = get_args(declared)
     read = _hook_for(inner)
+    exact = inner if inner in _KINDS else None  # an item of just this type needs no call
 
     def hook(value: object, _: object) -> tuple[Any, ...]:
         if not isinstance(value, (list, tuple)):
@@ -141,7 +142,7 @@ def _list_hook(declared: Any) -> _Hook:
         items = []
         try:
             for item in value:
-                items.append(read(item, inner))
+                items.append(item if type(item) is exact else read(item, inner))
         except SchemaError as error:
             raise SchemaError(error.wanted, len(items), *error.path) from None
         return tuple(items)
@@ -176,7 +177,7 @@ def _class_hook(schema: Any) -> _Hook:
     required = {field.name: None for field in attrs.fields(schema) if field.default is attrs.NOTHING}
 
     def hook(value: Any, _: object) -> object:
-        given, get = required.copy(), _object(value, None).get
+        given, get = required.copy(), (value if type(value) is dict else _object(value, None)).get
         for name in names:
             if (member := get(name)) is not None:
                 given[name] = member
@@ -204,5 +205,7 @@ def _describe(value: object) -> str:
         return ascii(value)
     if type(value) is float or (type(value) is int and value.bit_length() <= 64):
         return repr(value)
+    if isinstance(value, list) and len(value) <= 4 and all(type(item) is int for item in value):
+        return f"[{', '.join(map(_describe, value))}]"
     kinds = _KINDS | {int: "a huge integer", list: "a list", dict: "an object"}
     return kinds.get(type(value), f"a {type(value).__name__}")

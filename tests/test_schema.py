@@ -59,7 +59,7 @@ def test_values_are_read_and_a_null_is_an_absent_key():
         ({"limit": 12}, "body.limit must be under 10, not 12"),
         ({"spans": "ab"}, "body.spans must be a list, not 'ab'"),
         ({"spans": {}}, "body.spans must be a list, not an object"),
-        ({"spans": [{"start": 0}, []]}, "body.spans[1] must be an object, not a list"),
+        ({"spans": [{"start": 0}, []]}, "body.spans[1] must be an object, not []"),
         ({"spans": [{"start": 0}, {}]}, "body.spans[1].start must be an even number, not missing or null"),
         ({"spans": [{"start": 0, "stop": True}]}, "body.spans[0].stop must be an integer, not a boolean"),
         ({"spans": [{"start": 4, "stop": 3}]}, "body.spans[0].stop must be at least 4, not 3"),

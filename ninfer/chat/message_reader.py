@@ -2,6 +2,8 @@
 
 An agent resends its whole history, often through a proxy that mixes the APIs' spellings, so one refused part would end
 the conversation for good. Whatever has text is read as text, and a notice takes the place of the rest.
+
+No schema is declared here, since every field takes any JSON value. `from_json.py` checks the outline.
 """
 
 import base64
@@ -174,7 +176,10 @@ class MessageReader:
 
 
 def _plain_turn(message: Object) -> Message | None:
-    """A fast path for what a long history is mostly made of: a message as Chat Completions has it, with only text."""
+    """The fast path for most of a long history: a Chat Completions message that holds only text and calls.
+
+    It tests the types itself, because going through cattrs for each message makes a history about 20% slower to read.
+    """
     role, content = message.get("role"), message.get("content")
     if not (isinstance(role, str) and role in _PLAIN_KEYS and message.keys() <= _PLAIN_KEYS[role]):
         return None

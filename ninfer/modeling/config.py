@@ -1,76 +1,56 @@
-"""Checked access to a Hugging Face config."""
+"""Reads a Hugging Face config.json into a schema that a model plugin declares as an attrs class.
 
-from collections.abc import Mapping
-from typing import Any
+A schema should declare only the keys that its model honours. Declaring a key marks it as used, and an unused key that
+would change the mathematics stops the load (see `unused.py`).
+"""
+
+from collections.abc import Mapping, Sized
+from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
 
 from ninfer.errors import CheckpointError
+from ninfer.schema import MISSING, JsonObject, Rule, SchemaError, structure
 
-_MAX_LAYERS = 1024
-UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+T = TypeVar("T")
+
+Count = Annotated[int, Rule("a positive integer", lambda count: 0 < count < 2**31)]
+# Python loops over heads and experts, so an absurd number of them must not get as far as binding.
+SmallCount = Annotated[Count, Rule("at most 4096", lambda count: count <= 4096)]
+LayerCount = Annotated[Count, Rule("at most 1024", lambda count: count <= 1024)]
+Positive = Annotated[float, Rule("a positive number", lambda number: 0 < number < 1e38)]
+Flag = Literal[True, False]  # unlike bool, it also takes 1 and 0
+# A nested object that another schema reads later. Tools write an absent one as null, false or [].
+Section = Annotated[Any, Rule("an object", lambda section: not section or isinstance(section, Mapping))]
 
 
-@attrs.frozen
-class ConfigReader:
-    """Reads a config's values, and names the one that is missing or wrong."""
+@attrs.frozen(kw_only=True)
+class DecoderConfig:
+    """The keys that every transformer decoder has. A model's schema extends it."""
 
-    location: str
-    values: Mapping[str, Any]
+    num_hidden_layers: LayerCount
+    num_attention_heads: SmallCount
+    rms_norm_eps: Positive = 1e-6
 
-    def section(self, key: str) -> "ConfigReader":
-        """The object at `key`, or an empty one."""
-        section = self.values.get(key) or {}
-        if not isinstance(section, Mapping):
-            raise self.refusal(key, "an object")
-        return ConfigReader(self.location, section)
+    def check_layer_types(self, layer_types: Sized | None) -> None:
+        """Refuses a list that does not have one type for each layer. Call it from `__attrs_post_init__`."""
+        if layer_types is not None and len(layer_types) != self.num_hidden_layers:
+            raise SchemaError(f"a list of {self.num_hidden_layers}, one for each layer", "layer_types")
 
-    def count(self, key: str, default: int | None = None) -> int:
-        value = default if self.values.get(key) is None else self.values[key]
-        if type(value) is not int or not 0 < value < 2**31:
-            raise self.refusal(key, "a positive integer")
-        return value
 
-    def number(self, key: str, default: float | None = None) -> float:
-        value = default if self.values.get(key) is None else self.values[key]
-        if not isinstance(value, int | float) or not 0 < value < 1e38:
-            raise self.refusal(key, "a positive number")
-        return float(value)
+def read_config(location: str, config: JsonObject | None, schema: type[T]) -> T:
+    """Reads a config, or a `Section` of one. The error names the checkpoint, the key and the value that it needs."""
+    try:
+        return structure(config or {}, schema)
+    except SchemaError as error:
+        raise _refusal(location, error.field or "a section", error.found, error.wanted) from None
 
-    def layer_count(self) -> int:
-        if (count := self.count("num_hidden_layers")) > _MAX_LAYERS:
-            raise self.refusal("num_hidden_layers", f"at most {_MAX_LAYERS}")
-        return count
 
-    def layer_types(self, *supported: str) -> list[str] | None:
-        """One for each layer, or None if the config lists none."""
-        count, kinds = self.layer_count(), self.values.get("layer_types")
-        if kinds is None or (isinstance(kinds, list) and len(kinds) == count and all(k in supported for k in kinds)):
-            return kinds
-        raise self.refusal("layer_types", f"a list of {count}, each {' or '.join(supported)}")
+def config_error(location: str, config: JsonObject, key: str, wanted: str) -> CheckpointError:
+    """The same error as `read_config` gives, for a check that needs more than the config."""
+    return _refusal(location, key, config.get(key, MISSING), wanted)
 
-    def rope(self, *supported_types: str) -> "ConfigReader":
-        """The rotary settings in one object, which old configs spread over the top level and `rope_scaling`.
 
-        As in transformers, `rope_scaling` overrules `rope_parameters`. The model's own frequencies stay unless it
-        names others.
-        """
-        rope = {key: self.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        rope |= self.section("rope_parameters").values
-        if scaling := self.section("rope_scaling").values:
-            rope = {key: value for key, value in rope.items() if key in UNSCALED_ROPE_KEYS} | dict(scaling)
-        if (trained := self.values.get("original_max_position_embeddings")) is not None:
-            rope["original_max_position_embeddings"] = trained
-        rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
-        reader = ConfigReader(self.location, rope)
-        reader.require("rope_type", *supported_types)
-        return reader
-
-    def require(self, key: str, *supported: object) -> None:
-        """Refuses a value that is given and is none of these."""
-        if self.values.get(key) is not None and self.values[key] not in supported:
-            raise self.refusal(key, " or ".join(map(repr, supported)))
-
-    def refusal(self, key: str, wanted: str) -> CheckpointError:
-        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
-        return CheckpointError(f"{self.location}: {key} in config.json {found}, and ninfer needs {wanted}")
+def _refusal(location: str, key: str, value: object, wanted: str) -> CheckpointError:
+    found = "is missing" if value is MISSING else f"is {value!r:.80}"
+    return CheckpointError(f"{location}: {key} in config.json {found}, and ninfer needs {wanted}")

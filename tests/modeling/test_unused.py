@@ -10,7 +10,7 @@ from support import checkpoints
 from support.checkpoints import llama, qwen, qwen_moe
 
 from ninfer.cli import main
-from ninfer.plugin import CheckpointError, ConfigReader, ModelInfo, hookimpl
+from ninfer.plugin import CheckpointError, ModelInfo, hookimpl
 from ninfer.testing.devices import open_runner, plan_for, relative_error
 from ninfer.testing.runs import logits_along
 from ninfer_hf_checkpoint.checkpoint import HfCheckpoint
@@ -161,7 +161,7 @@ class Outside:
         return ModelInfo(self.name, 1024, 2)
 
     def build(self, weights, memory):
-        return Llama(ConfigReader("outside", weights.checkpoint.config), weights, memory)
+        return Llama(weights, memory)
 
 
 @pytest.mark.parametrize(

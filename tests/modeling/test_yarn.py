@@ -5,7 +5,7 @@ import pytest
 from support import checkpoints, stretched
 
 from ninfer.errors import OptionError
-from ninfer.plugin import ConfigReader
+from ninfer.plugin import rope_parameters
 from ninfer.testing.devices import open_runner, plan_for, relative_error
 from ninfer.testing.runs import logits_along
 
@@ -46,5 +46,5 @@ def test_rope_scaling_overrules_rope_parameters(tmp_path, type_key):
 def test_rope_scaling_replaces_another_scaling_and_keeps_the_models_frequencies():
     own = {"rope_theta": 1e7, "partial_rotary_factor": 0.25}
     before = own | {"rope_type": "yarn", "factor": 2.0, "attention_factor": 0.5}
-    config = ConfigReader("model", {"rope_parameters": before, "rope_scaling": {"type": "yarn", "factor": 4.0}})
-    assert config.rope("yarn").values == own | {"type": "yarn", "rope_type": "yarn", "factor": 4.0}
+    config = {"rope_parameters": before, "rope_scaling": {"type": "yarn", "factor": 4.0}}
+    assert rope_parameters("model", config) == own | {"type": "yarn", "rope_type": "yarn", "factor": 4.0}

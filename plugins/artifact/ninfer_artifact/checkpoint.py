@@ -14,6 +14,7 @@ from ninfer_artifact.configs import implied_by_vision
 from ninfer_artifact.container import MAGIC, PART_MAGIC, Container
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.names import DRAFTERS, Entry, entries, require_known
+from ninfer_artifact.records import Component, read_record
 from ninfer_artifact.unknown import unknown_features
 
 
@@ -41,12 +42,12 @@ class ArtifactLoader:
 class Artifact:
     def __init__(self, location: str, directory: Directory) -> None:
         self.location, self.directory = location, directory
-        root = directory.container.root
-        name = directory.section(root, "metadata").get("name") if directory.container.version == 3 else None
-        if directory.container.version < 3:
-            name = legacy.upgrade(directory)
-        self._components = {key: directory.section(directory.components, key) for key in directory.components}
-        self._configs = {key: directory.section(each, "config") for key, each in self._components.items()}
+        name = directory.root.metadata.get("name") if directory.container.version == 3 else legacy.upgrade(directory)
+        self._components = {
+            key: read_record(directory.path, f"{key!r:.80} in its directory", each, Component)
+            for key, each in directory.components.items()
+        }
+        self._configs = {key: dict(each.config) for key, each in self._components.items()}
         text = self._configs.get("text", {})
         require_known(location, text.get("model_type") or text.get("architectures"))
         self.config: dict[str, Any] = text | {
@@ -62,13 +63,13 @@ class Artifact:
 
     def resource(self, name: str) -> bytes | None:
         for component in self._components.values():
-            if name in (resources := self.directory.section(component, "resources")):
-                return self.directory.resource(resources[name])
+            if name in component.resources:
+                return self.directory.resource(component.resources[name])
         return None
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
-        components = {key: each | {"config": self._configs[key]} for key, each in self._components.items()}
+        components = {key: attrs.asdict(each, recurse=False) for key, each in self._components.items()}
         found = entries(self.location, components)
         unknown = unknown_features(self.directory, found)
         by_name = {entry.name: (entry, unknown.get(key)) for key, listed in found.items() for entry in listed}

@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ninfer_artifact.container import Container, damaged
+from ninfer_artifact.container import Container
+from ninfer_artifact.records import damaged
 
 _BLOCK_BYTES = 16 << 20
 _BLANK = "00000000"

@@ -10,25 +10,17 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ninfer.plugin import CheckpointError
+from ninfer.plugin import CheckpointError, ceil_div
+from ninfer_artifact.records import FileList, damaged, read_record
 
 MAGIC, PART_MAGIC = b"NINFER\0", b"NINPRT\0"
 PAGE = 4096
 _MAX_DIRECTORY_BYTES = 32 << 20  # four times the largest published
 _MAX_DIRECTORY_VALUES = 3_000_000  # parsed, each takes far more memory than its text
-_MAX_FILES = 4096
 
 
 def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def damaged(path: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {cause}; download or convert it again")
-
-
-def is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**62
+    return ceil_div(number, multiple) * multiple
 
 
 @attrs.frozen
@@ -95,17 +87,16 @@ class Container:
         return self.files[first : bisect.bisect_left(self._starts, offset + count)]
 
     def _listed_files(self) -> list[tuple[str, int]]:
-        files = self.root.get("files")
-        if not (isinstance(files, list) and 0 < len(files) <= _MAX_FILES and all(isinstance(f, dict) for f in files)):
-            raise damaged(self.path, "its list of files makes no sense")
-        names = [self.path.name, *(file.get("path") for file in files[1:])]
-        for name in names[1:]:
-            if not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/\\\0"):
+        """Returns the name and the payload size of the entry file and of each part."""
+        entry, *parts = read_record(self.path, "its list of files", self.root, FileList).files
+        sizes = {self.path.name: entry.payload_bytes}
+        for part in parts:
+            if not (name := part.path) or name in (".", "..") or set(name) & set("/\\\0"):
                 raise damaged(self.path, f"it names the part {name!r:.80}, and parts must be plain files beside it")
-        sizes = [file.get("payload_bytes") for file in files]
-        if files[0].get("path") is not None or len(set(names)) < len(names) or not all(map(is_size, sizes)):
+            sizes[name] = part.payload_bytes
+        if entry.path is not None or len(sizes) <= len(parts):
             raise damaged(self.path, "its list of files makes no sense")
-        return list(zip(names, sizes, strict=True))
+        return list(sizes.items())
 
     def _part(self, name: str, header: bytes, size: int) -> np.ndarray | None:
         path = self.path.with_name(name)

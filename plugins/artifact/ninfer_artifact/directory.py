@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ninfer.plugin import CheckpointError, Extent, PackedTensor, StoredTensor
-from ninfer_artifact.container import Container, damaged, is_size
+from ninfer.plugin import CheckpointError, Extent, PackedTensor, SchemaError, StoredTensor, ceil_div, structure
+from ninfer_artifact.container import Container
 from ninfer_artifact.encodings import ALIGNMENT, BY_NAMES, Shape
+from ninfer_artifact.records import Binding, ObjectRecord, Root, Use, damaged, read_record
 
 Run = tuple[StoredTensor, range]  # consecutive rows
 
@@ -35,7 +36,7 @@ class _Elements:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         row = math.prod(self.whole.shape[1:])
-        return self.whole.read(start // row, -(-stop // row)).reshape(-1)[start % row :][: stop - start]
+        return self.whole.read(start // row, ceil_div(stop, row)).reshape(-1)[start % row :][: stop - start]
 
 
 @attrs.frozen
@@ -61,19 +62,13 @@ class Directory:
 
     def __init__(self, container: Container) -> None:
         self.container, self.path = container, container.path
+        self.root = read_record(self.path, "its directory", container.root, Root)
         self.objects = self._read_objects()
         self.components: dict[str, Any] = {}
         self.bindings: dict[str, Any] = {name: {"object": name} for name in self.objects}
         if container.version == 3:
-            self.components, self.bindings = (self.section(container.root, key) for key in ("components", "bindings"))
+            self.components, self.bindings = dict(self.root.components), dict(self.root.bindings)
         self.tensor = functools.cache(self._tensor)
-
-    def section(self, parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-        """The JSON object at `key`, or an empty one."""
-        section = parent.get(key, {})
-        if not isinstance(section, dict):
-            raise damaged(self.path, f"{key!r} in its directory is not an object")
-        return section
 
     def resource(self, name: object) -> bytes:
         found = self.objects.get(name) if isinstance(name, str) else None
@@ -93,7 +88,7 @@ class Directory:
         spans = self.spans(parameter)
         if (found := sum(len(span) for _, span in spans)) != math.prod(shape):
             raise damaged(self.path, f"{parameter} has {found:,} elements, and its config implies {list(shape)}")
-        if "object" in self.bindings[parameter] and (whole := spans[0][0]).shape != shape:
+        if self.bindings[parameter].get("object") is not None and (whole := spans[0][0]).shape != shape:
             raise damaged(self.path, f"{parameter} is {list(whole.shape)}, and its config implies {list(shape)}")
         row = math.prod(shape[1:])
         if all(t.shape and t.shape[1:] == shape[1:] and not span.start % row + span.stop % row for t, span in spans):
@@ -104,21 +99,15 @@ class Directory:
 
     def spans(self, parameter: str) -> list[tuple[StoredTensor, range]]:
         """Each tensor that a parameter is bound to, with the elements that it takes."""
-        match self.bindings.get(parameter):
-            case None:
-                raise damaged(self.path, f"it lacks {parameter}")
-            case {"object": str(name)}:
-                return [(self.tensor(name), range(math.prod(self.tensor(name).shape)))]
-            case {"parts": [_, *_] as parts}:
-                return [self._span(parameter, part) for part in parts]
-        raise damaged(self.path, f"the binding of {parameter} makes no sense")
-
-    def _span(self, parameter: str, part: Any) -> tuple[StoredTensor, range]:
-        match part:
-            case {"object": str(name), "range": [start, stop]} if is_size(start) and is_size(stop):
-                if start < stop <= math.prod(self.tensor(name).shape):
-                    return self.tensor(name), range(start, stop)
-        raise damaged(self.path, f"the binding of {parameter} makes no sense")
+        if self.bindings.get(parameter) is None:
+            raise damaged(self.path, f"it lacks {parameter}")
+        binding = read_record(self.path, f"the binding of {parameter}", self.bindings[parameter], Binding)
+        if binding.object is not None:
+            return [(whole := self.tensor(binding.object), range(math.prod(whole.shape)))]
+        spans = [(self.tensor(part.object), range(*part.range)) for part in binding.parts]
+        if any(span.stop > math.prod(tensor.shape) for tensor, span in spans):
+            raise damaged(self.path, f"the binding of {parameter} runs past the end of its object")
+        return spans
 
     def _tensor(self, name: str) -> StoredTensor:
         found = self.objects.get(name)
@@ -132,31 +121,33 @@ class Directory:
         self.container.require(found.offset, found.nbytes)
         tensor = BY_NAMES[found.encoding].tensor(found.shape, lambda at, n: self.container.read(found.offset + at, n))
         if isinstance(tensor, PackedTensor) and tensor.format in ("fp8", "nvfp4"):
-            # Files before version 3 state no policy. Their upgrade allows narrow activations for just these formats.
-            return attrs.evolve(tensor, calibrated=self.container.version < 3 or name in self._narrow_objects)
+            # Files before version 3 state no policy. Their upgrade allows 8-bit activations for just these formats.
+            return attrs.evolve(tensor, calibrated=self.container.version < 3 or name in self._lowbit_objects)
         return tensor
 
     @functools.cached_property
-    def _narrow_objects(self) -> set[str]:
-        """Those that have uses, all of which allow activations of 8 bits."""
-        uses, allowed = self.container.root.get("uses"), dict[str, bool]()
-        for use in uses if isinstance(uses, list) else ():
-            parameter = use.get("parameter") if isinstance(use, dict) else None
-            binding = self.bindings.get(parameter) if isinstance(parameter, str) else None
-            parts = binding.get("parts", [binding]) if isinstance(binding, dict) else None
-            for part in parts if isinstance(parts, list) else ():
-                if isinstance(part, dict) and isinstance(name := part.get("object"), str):
-                    allowed[name] = allowed.get(name, True) and use.get("activation_policy") in ("AllowA8", "AllowA4")
-        return {name for name, narrow in allowed.items() if narrow}
+    def _lowbit_objects(self) -> set[str]:
+        """The objects that have uses, all of which allow 8-bit activations."""
+        allowed: dict[str, bool] = {}
+        for index, record in enumerate(self.root.uses):
+            use = read_record(self.path, f"the entry for use {index}", record, Use)
+            try:
+                binding = structure(self.bindings.get(use.parameter), Binding)
+            except SchemaError:
+                continue  # `spans` refuses it, if its component is loaded
+            for name in [part.object for part in binding.parts] or [str(binding.object)]:
+                allowed[name] = allowed.get(name, True) and use.activation_policy in ("AllowA8", "AllowA4")
+        return {name for name, is_allowed in allowed.items() if is_allowed}
 
     def _read_objects(self) -> dict[str, Object]:
-        records, objects, end = self.container.root.get("objects"), {}, 0
-        if not isinstance(records, list):
-            raise damaged(self.path, "its directory lists no objects")
-        for index, record in enumerate(records):
-            name = record.get("id" if self.container.version == 3 else "name") if isinstance(record, dict) else None
-            if not isinstance(name, str) or name in objects or (found := _object(record)) is None:
-                raise damaged(self.path, f"the entry for object {index} ({name!r:.80}) makes no sense")
+        objects: dict[str, Object] = {}
+        end = 0
+        for index, given in enumerate(self.root.objects):
+            name = given.get("id" if self.container.version == 3 else "name")
+            what = f"the entry for object {index} ({name!r:.80})"
+            found = _object(read_record(self.path, what, given, ObjectRecord))
+            if name is None or name in objects or found is None:
+                raise damaged(self.path, f"{what} makes no sense")
             if found.offset < end:
                 raise damaged(self.path, f"the object {name!r:.80} overlaps the one before")
             objects[name], end = found, found.offset + found.nbytes
@@ -165,17 +156,14 @@ class Directory:
         return objects
 
 
-def _object(record: Mapping[str, Any]) -> Object | None:
-    offset, nbytes = record.get("offset", -1), record.get("bytes", -1)
-    if not (is_size(offset) and is_size(nbytes)):
+def _object(record: ObjectRecord) -> Object | None:
+    """Returns None if the record lacks what its kind needs, or if its size does not follow from its shape."""
+    if record.kind == "resource":
+        return Object(record.offset, record.bytes) if record.encoding in ("raw_bytes_v1", "raw-bytes-v1") else None
+    if record.shape is None or record.format is None or record.layout is None or record.offset % ALIGNMENT:
         return None
-    match record:
-        case {"kind": "resource", "encoding": "raw_bytes_v1" | "raw-bytes-v1"}:
-            return Object(offset, nbytes)
-        case {"kind": "tensor", "shape": list(shape), "format": str(name), "layout": str(layout)}:
-            if len(shape) > 16 or offset % ALIGNMENT or not all(is_size(size) and size for size in shape):
-                return None
-            # A format that we do not know is refused when it is needed, so that a foreign architecture is named first.
-            if (name, layout) not in BY_NAMES or BY_NAMES[name, layout].size(tuple(shape)) == nbytes:
-                return Object(offset, nbytes, tuple(shape), (name, layout))
-    return None
+    # An unknown format is refused only when it is needed, so that a foreign architecture is named first.
+    names = record.format, record.layout
+    if names in BY_NAMES and BY_NAMES[names].size(record.shape) != record.bytes:
+        return None
+    return Object(record.offset, record.bytes, record.shape, names)

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from ninfer.plugin import CheckpointError, ConfigReader
+from ninfer.plugin import CheckpointError
 from ninfer_artifact.configs import drafter_component, mtp_component, text_config, vision_component
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.names import FAMILIES, entries
@@ -54,8 +54,8 @@ _RENAMED = {"text/draft_head": "proposal/head", "text/draft_head_token_ids": "pr
 
 def upgrade(directory: Directory) -> str:
     """Gives the directory the components and bindings that version 3 would. Returns the model's name."""
-    root = directory.container.root
-    model = (directory.section(root, "identity") or root).get("model_id")
+    root = directory.root
+    model = root.identity.get("model_id") if root.identity else root.model_id
     if not isinstance(model, str) or model not in _MODELS:
         raise CheckpointError(
             f"{directory.path} holds the unknown model {model!r:.80}; files of its version can be {', '.join(_MODELS)}"
@@ -88,7 +88,7 @@ def upgrade(directory: Directory) -> str:
 def _components(directory: Directory, model: str) -> dict[str, Any]:
     location, names = str(directory.path), directory.objects
     resources = {name.removeprefix("frontend/"): name for name in names if name.startswith("frontend/")}
-    config = text_config(ConfigReader(location, _MODELS[model]))
+    config = text_config(location, _MODELS[model])
     components: dict[str, Any] = {"text": {"config": config, "resources": resources}}
     if (head := names.get("text/draft_head")) and head.shape:
         components["text"]["proposal"] = {"domain": "indexed", "rows": head.shape[0]}
@@ -96,7 +96,7 @@ def _components(directory: Directory, model: str) -> dict[str, Any]:
     if "mtp" in folders:
         components["mtp"] = mtp_component(config)
     if "vision" in folders:
-        components["vision"] = vision_component(ConfigReader(location, _VISION), config)
+        components["vision"] = vision_component(location, _VISION, config)
     for name in folders & _DRAFTERS.keys():
-        _, components[name] = drafter_component(ConfigReader(location, _DRAFTER | _DRAFTERS[name]))
+        _, components[name] = drafter_component(location, _DRAFTER | _DRAFTERS[name])
     return components

@@ -6,15 +6,25 @@ from typing import Any
 
 import attrs
 
-from ninfer.plugin import CheckpointError, ConfigReader
+from ninfer.plugin import CheckpointError, read_config
+from ninfer_artifact.config_schemas import (
+    LLAMA,
+    DrafterConfig,
+    DraftHead,
+    LlamaSizes,
+    QwenConfig,
+    TextConfig,
+    VisionSizes,
+    read_drafter,
+    read_qwen,
+)
 from ninfer_artifact.encodings import Shape
+from ninfer_qwen36.config import MoeConfig
 
 DRAFTERS = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
 TEXT_PREFIX, VISION_PREFIX = "model.language_model", "model.visual"
-LLAMA = "llama"  # a model type that only ninfer reads from these files
 DRAFT_HEAD, DRAFT_IDS = "draft_head.weight", "draft_head.token_ids"
 _GDN_HEAD, _TAPS, _COLOURS = 128, 4, 3
-_MAX_BLOCKS = 4096  # of heads, experts or vision layers
 
 
 @attrs.frozen
@@ -66,19 +76,22 @@ FAMILIES = {
 
 def entries(location: str, components: Mapping[str, Any]) -> dict[str, list[Entry]]:
     """For each component that we know, and for "proposal", the draft head. A drafter's names start with its own."""
-    text = ConfigReader(location, components["text"]["config"])
+    config = components["text"]["config"]
+    text = (
+        read_config(location, config, LlamaSizes) if config.get("model_type") == LLAMA else read_qwen(location, config)
+    )
     found = {"text": list(_text(text))}
-    if "mtp" in components:
+    if "mtp" in components and not isinstance(text, LlamaSizes):
         found["mtp"] = list(_mtp(text))
     if "vision" in components:
-        found["vision"] = list(_vision(ConfigReader(location, components["vision"]["config"]), text))
+        found["vision"] = list(_vision(read_config(location, components["vision"]["config"], VisionSizes), text))
     for name in sorted(DRAFTERS.keys() & components.keys()):
-        found[name] = list(_drafter(name, ConfigReader(location, components[name]["config"]), text))
-    proposal = ConfigReader(location, components["text"]).section("proposal")
-    if proposal.values.get("domain") == "indexed":
-        rows = proposal.count("rows")
+        found[name] = list(_drafter(name, read_drafter(location, name, components[name]["config"]), text))
+    proposal = components["text"].get("proposal") or {}
+    if proposal.get("domain") == "indexed":
+        rows = read_config(location, proposal, DraftHead).rows
         found["proposal"] = [
-            _matrix(DRAFT_HEAD, "proposal/head", rows, text.count("hidden_size"), "", "final_hidden"),
+            _matrix(DRAFT_HEAD, "proposal/head", rows, text.hidden_size, "", "final_hidden"),
             Entry(DRAFT_IDS, (Member("proposal/token_ids", rows),)),
         ]
     return found
@@ -92,54 +105,50 @@ def _norms(theirs: str, ours: str, size: int, **names: str) -> Iterator[Entry]:
     return (Entry(f"{theirs}.{name}.weight", (Member(f"{ours}/{own}", size),)) for name, own in names.items())
 
 
-def _text(text: ConfigReader) -> Iterator[Entry]:
-    rows, hidden = text.count("vocab_size"), text.count("hidden_size")
-    is_llama = text.values.get("model_type") == LLAMA
-    prefix = "model" if is_llama else TEXT_PREFIX
+def _text(text: TextConfig) -> Iterator[Entry]:
+    rows, hidden = text.vocab_size, text.hidden_size
+    prefix = "model" if isinstance(text, LlamaSizes) else TEXT_PREFIX
     yield _matrix(f"{prefix}.embed_tokens.weight", "text/token_embedding", rows, hidden, "embedding", "")
     yield _matrix("lm_head.weight", "text/output_head", rows, hidden, "head", "text/final_hidden")
     yield from _norms(prefix, "text", hidden, norm="final_norm")
-    if is_llama:
-        for index in range(text.layer_count()):
+    if isinstance(text, LlamaSizes):
+        for index in range(text.num_hidden_layers):
             yield from _llama_layer(text, f"{prefix}.layers.{index}", f"text/layers/{index}")
         return
-    kinds = text.layer_types("full_attention", "linear_attention")
-    if kinds is None:
-        raise text.refusal("layer_types", "a list")
-    for index, kind in enumerate(kinds):
-        yield from _layer(text, f"{TEXT_PREFIX}.layers.{index}", f"text/layers/{index}", kind == "full_attention")
+    for index, attends in enumerate(text.attention_layers):
+        yield from _layer(text, f"{TEXT_PREFIX}.layers.{index}", f"text/layers/{index}", attends)
 
 
-def _mtp(text: ConfigReader) -> Iterator[Entry]:
-    hidden = text.count("hidden_size")
+def _mtp(text: QwenConfig) -> Iterator[Entry]:
+    hidden = text.hidden_size
     yield _matrix("mtp.fc.weight", "mtp/input_projection", hidden, 2 * hidden, "mtp.join", "mtp/stem_input")
     norms = {"pre_fc_norm_embedding": "embedding_norm", "pre_fc_norm_hidden": "hidden_norm", "norm": "final_norm"}
     yield from _norms("mtp", "mtp", hidden, **norms)
     yield from _layer(text, "mtp.layers.0", "mtp/layers/0", attends=True)
 
 
-def _layer(text: ConfigReader, theirs: str, ours: str, attends: bool) -> Iterator[Entry]:
-    hidden = text.count("hidden_size")
+def _layer(text: QwenConfig, theirs: str, ours: str, attends: bool) -> Iterator[Entry]:
+    hidden = text.hidden_size
     yield from _layer_norms(theirs, ours, hidden)
     if attends:
         sites = f"{ours}/mixer_input", f"{ours}/attention/gated_output"
         yield from _attention(text, hidden, f"{theirs}.self_attn", f"{ours}/attention", ("query", "gate"), *sites)
     else:
         yield from _delta_net(text, f"{theirs}.linear_attn", f"{ours}/gdn", f"{ours}/mixer_input")
-    if "num_experts" in text.values:
+    if isinstance(text, MoeConfig):
         yield from _experts(text, f"{theirs}.mlp", f"{ours}/moe", f"{ours}/ffn_input")
     else:
         sites = f"{ours}/ffn_input", f"{ours}/mlp/product"
-        yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, text.count("intermediate_size"), "mlp", *sites)
+        yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, text.intermediate_size, "mlp", *sites)
 
 
-def _llama_layer(text: ConfigReader, theirs: str, ours: str) -> Iterator[Entry]:
-    hidden, sites = text.count("hidden_size"), (f"{ours}/mixer_input", f"{ours}/attention_output")
+def _llama_layer(text: LlamaSizes, theirs: str, ours: str) -> Iterator[Entry]:
+    hidden, sites = text.hidden_size, (f"{ours}/mixer_input", f"{ours}/attention_output")
     yield from _layer_norms(theirs, ours, hidden)
     attention = _attention(text, hidden, f"{theirs}.self_attn", f"{ours}/attention", ("query",), *sites)
     yield from (entry for entry in attention if entry.rest)  # its heads have no norms
     sites = f"{ours}/ffn_input", f"{ours}/mlp/product"
-    yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, text.count("intermediate_size"), "mlp", *sites)
+    yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, text.intermediate_size, "mlp", *sites)
 
 
 def _layer_norms(theirs: str, ours: str, hidden: int) -> Iterator[Entry]:
@@ -147,22 +156,28 @@ def _layer_norms(theirs: str, ours: str, hidden: int) -> Iterator[Entry]:
 
 
 def _attention(
-    config: ConfigReader, hidden: int, theirs: str, ours: str, of_head: tuple[str, ...], before: str, after: str
+    config: TextConfig | DrafterConfig,
+    hidden: int,
+    theirs: str,
+    ours: str,
+    of_head: tuple[str, ...],
+    before: str,
+    after: str,
 ) -> Iterator[Entry]:
     """`of_head` is what each head has in q_proj."""
-    heads, size = _blocks(config, "num_attention_heads"), config.count("head_dim")
+    heads, size = config.num_attention_heads, config.head_dim
     members = tuple(Member(f"{ours}/{name}", size, f"attention.{name}", before) for name in of_head)
     yield Entry(f"{theirs}.q_proj.weight", members, (hidden,), heads)
     for name in ("key", "value"):
-        rows = config.count("num_key_value_heads") * size
+        rows = config.num_key_value_heads * size
         yield _matrix(f"{theirs}.{name[0]}_proj.weight", f"{ours}/{name}", rows, hidden, f"attention.{name}", before)
     yield from _norms(theirs, ours, size, q_norm="query_norm", k_norm="key_norm")
     yield _matrix(f"{theirs}.o_proj.weight", f"{ours}/output", hidden, heads * size, "attention.output", after)
 
 
-def _delta_net(text: ConfigReader, theirs: str, ours: str, site: str) -> Iterator[Entry]:
-    hidden, heads = text.count("hidden_size"), text.count("linear_num_value_heads")
-    keys, values = text.count("linear_num_key_heads") * _GDN_HEAD, heads * _GDN_HEAD
+def _delta_net(text: QwenConfig, theirs: str, ours: str, site: str) -> Iterator[Entry]:
+    hidden, heads = text.hidden_size, text.linear_num_value_heads
+    keys, values = text.linear_num_key_heads * _GDN_HEAD, heads * _GDN_HEAD
     rows = {"query": keys, "key": keys, "value": values}
     members = tuple(Member(f"{ours}/{name}", count, f"gdn.{name}", site) for name, count in rows.items())
     yield Entry(f"{theirs}.in_proj_qkv.weight", members, (hidden,))
@@ -183,8 +198,8 @@ def _mlp(theirs: str, ours: str, hidden: int, width: int, role: str, before: str
     yield _matrix(f"{theirs}.down_proj.weight", f"{ours}/down", hidden, width, f"{role}.down", after)
 
 
-def _experts(text: ConfigReader, theirs: str, ours: str, site: str) -> Iterator[Entry]:
-    hidden, count, width = text.count("hidden_size"), _blocks(text, "num_experts"), text.count("moe_intermediate_size")
+def _experts(text: MoeConfig, theirs: str, ours: str, site: str) -> Iterator[Entry]:
+    hidden, count, width = text.hidden_size, text.num_experts, text.moe_intermediate_size
     yield _matrix(f"{theirs}.gate.weight", f"{ours}/router", count, hidden, "", site)
     yield _matrix(f"{theirs}.shared_expert_gate.weight", f"{ours}/shared_score", 1, hidden, "", site)
     expert = ours + "/experts/{e}"
@@ -192,19 +207,19 @@ def _experts(text: ConfigReader, theirs: str, ours: str, site: str) -> Iterator[
     down = Member(f"{expert}/down", hidden, "experts.down", f"{expert}/product")
     yield Entry(f"{theirs}.experts.gate_up_proj", gate_up, (hidden,), count, of_experts=True)
     yield Entry(f"{theirs}.experts.down_proj", (down,), (width,), count, of_experts=True)
-    shared, width = f"{ours}/shared", text.count("shared_expert_intermediate_size")
+    shared, width = f"{ours}/shared", text.shared_expert_intermediate_size
     yield from _mlp(f"{theirs}.shared_expert", shared, hidden, width, "shared", site, f"{shared}/product")
 
 
-def _vision(config: ConfigReader, text: ConfigReader) -> Iterator[Entry]:
-    theirs, width, mlp = VISION_PREFIX, config.count("hidden_size"), config.count("intermediate_size")
-    patch = _COLOURS, config.count("temporal_patch_size"), config.count("patch_size"), config.count("patch_size")
+def _vision(config: VisionSizes, text: TextConfig) -> Iterator[Entry]:
+    theirs, width, mlp = VISION_PREFIX, config.hidden_size, config.intermediate_size
+    patch = _COLOURS, config.temporal_patch_size, config.patch_size, config.patch_size
     patches = Member("vision/patch_embedding", width, "vision.patches", "vision/patch_input")
     yield Entry(f"{theirs}.patch_embed.proj.weight", (patches,), (math.prod(patch),), unflattened=(width, *patch))
     yield Entry(f"{theirs}.patch_embed.proj.bias", (Member("vision/patch_embedding_bias", width),))
-    positions = config.count("num_position_embeddings")
+    positions = config.num_position_embeddings
     yield _matrix(f"{theirs}.pos_embed.weight", "vision/position_embedding", positions, width, "", "")
-    for index in range(_blocks(config, "depth")):
+    for index in range(config.depth):
         block, ours = f"{theirs}.blocks.{index}", f"vision/layers/{index}"
         for norm in ("norm1", "norm2"):
             yield from _biased_norm(f"{block}.{norm}", f"{ours}/{norm}", width)
@@ -218,9 +233,9 @@ def _vision(config: ConfigReader, text: ConfigReader) -> Iterator[Entry]:
             ("mlp.linear_fc2", "mlp/fc2", width, mlp, "vision.down", "mlp_activation"),
         ):
             yield from _biased(f"{block}.{name}", f"{ours}/{own}", rows, columns, role, f"{ours}/{site}")
-    merger, ours, merged = f"{theirs}.merger", "vision/merger", width * config.count("spatial_merge_size") ** 2
+    merger, ours, merged = f"{theirs}.merger", "vision/merger", width * config.spatial_merge_size**2
     yield from _biased_norm(f"{merger}.norm", f"{ours}/norm", width)
-    for name, rows, site in (("fc1", merged, "input"), ("fc2", text.count("hidden_size"), "activation")):
+    for name, rows, site in (("fc1", merged, "input"), ("fc2", text.hidden_size, "activation")):
         yield from _biased(f"{merger}.linear_{name}", f"{ours}/{name}", rows, merged, "vision.merger", f"{ours}/{site}")
 
 
@@ -233,36 +248,28 @@ def _biased_norm(theirs: str, ours: str, size: int) -> Iterator[Entry]:
     return (Entry(f"{theirs}.{leaf}", (Member(f"{ours}_{leaf}", size),)) for leaf in ("weight", "bias"))
 
 
-def _drafter(name: str, config: ConfigReader, text: ConfigReader) -> Iterator[Entry]:
-    hidden, own = text.count("hidden_size"), config.section("dflash_config")
-    if not isinstance(taps := own.values.get("target_layer_ids"), list) or not taps:
-        raise own.refusal("target_layer_ids", "a list of layers")
+def _drafter(name: str, config: DrafterConfig, text: TextConfig) -> Iterator[Entry]:
+    hidden, taps = text.hidden_size, config.dflash_config.target_layer_ids
     join = f"{name}.fc.weight", f"{name}/feature_projection"
     yield _matrix(*join, hidden, len(taps) * hidden, "dflash.join", f"{name}/target_features")
     yield from _norms(name, name, hidden, hidden_norm="context_norm", norm="final_norm")
-    for index in range(config.layer_count()):
+    for index in range(config.num_hidden_layers):
         theirs, ours = f"{name}.layers.{index}", f"{name}/layers/{index}"
         yield from _layer_norms(theirs, ours, hidden)
         sites = f"{ours}/query_projection_input", f"{ours}/attention_output"
         yield from _attention(config, hidden, f"{theirs}.self_attn", f"{ours}/attention", ("query",), *sites)
         sites = f"{ours}/mlp_input", f"{ours}/mlp_product"
-        yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, config.count("intermediate_size"), "mlp", *sites)
+        yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, config.intermediate_size, "mlp", *sites)
         for conv in ("attention_conv", "mlp_conv") if name == "dflash2" else ():
             yield Entry(f"{theirs}.{conv}.base_kernel", (Member(f"{ours}/{conv}/base_kernel", 2),), (2, hidden))
             taps_of_token = f"{theirs}.{conv}.kernel_projection.weight", f"{ours}/{conv}/kernel_projection"
             yield _matrix(*taps_of_token, hidden // 4, hidden, "", f"{ours}/{conv}_input")
-    if name == "dflash2":
-        theirs, ours, rank = f"{name}.candidate_selector", f"{name}/candidate_selector", own.count("selector_rank")
+    if name == "dflash2" and (rank := config.dflash_config.selector_rank):
+        theirs, ours = f"{name}.candidate_selector", f"{name}/candidate_selector"
         projection = f"{theirs}.hidden_projection.weight", f"{ours}/hidden_projection"
         yield _matrix(*projection, rank, hidden, "", f"{name}/final_hidden")
         for book in ("predecessor_codebook", "successor_codebook"):
-            yield Entry(f"{theirs}.{book}", (Member(f"{ours}/{book}", text.count("vocab_size")),), (rank,))
-
-
-def _blocks(config: ConfigReader, key: str) -> int:
-    if (count := config.count(key)) > _MAX_BLOCKS:
-        raise config.refusal(key, f"at most {_MAX_BLOCKS}")
-    return count
+            yield Entry(f"{theirs}.{book}", (Member(f"{ours}/{book}", text.vocab_size),), (rank,))
 
 
 def require_known(location: str, model_type: object) -> None:

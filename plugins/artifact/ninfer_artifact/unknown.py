@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
+
 from ninfer_artifact.directory import Directory
 from ninfer_artifact.names import Entry
+from ninfer_artifact.records import Binding, Component, ObjectRecord, Root, Use, read_record
 
-_ROOT = {"components", "objects", "bindings", "uses", "files", "metadata", "provenance", "identity", "model_id"}
-_COMPONENT = {"config", "target", "resources", "proposal"}
-_OBJECT = {"id", "name", "kind", "shape", "format", "layout", "encoding", "offset", "bytes"}
-_USE = {"parameter", "input", "activation_policy", "auxiliaries"}
+_ROOT, _COMPONENT, _OBJECT, _BINDING, _USE = (
+    set(attrs.fields_dict(schema)) for schema in (Root, Component, ObjectRecord, Binding, Use)
+)
 _AUXILIARIES = {"activation_input_divisor"}  # for 4-bit activations, which ninfer scales as they come
 # Before version 3, resources and those divisors are named as parameters are. A drafter's context uses its own k and v.
 _UNNEEDED = re.compile(r"frontend/.*|.*/input_scale_divisor|.*/attention/context_(key|value)")
@@ -26,11 +28,10 @@ def unknown_features(directory: Directory, entries: Mapping[str, list[Entry]]) -
 
 
 def _features(directory: Directory, entries: Mapping[str, list[Entry]]) -> Iterator[tuple[str, str]]:
-    root = directory.container.root
-    yield from _members("text", root, _ROOT, "the directory of")
+    yield from _members("text", directory.container.root, _ROOT, "the directory of")
     for name, component in directory.components.items():
         yield from _members(name, component, _COMPONENT, "the component")
-    for record in root["objects"]:
+    for record in directory.root.objects:
         yield from _members("text", record, _OBJECT, "an object of")
     known = {
         member.name.format(e=expert)
@@ -43,14 +44,13 @@ def _features(directory: Directory, entries: Mapping[str, list[Entry]]) -> Itera
         if name not in known and not _UNNEEDED.fullmatch(name):
             yield name, f"the unknown parameter {name!r:.200}"
         elif isinstance(binding, dict) and len(binding) > 1:
-            yield from _members(name, binding, {"object", "parts"}, "the binding of")
-    uses = root.get("uses")
-    for use in uses if isinstance(uses, list) else ():
-        if isinstance(use, dict):
-            name = str(use.get("parameter"))
-            yield from _members(name, use, _USE, "a use of")
-            if "auxiliaries" in use:
-                yield from _members(name, directory.section(use, "auxiliaries"), _AUXILIARIES, "the auxiliaries of")
+            yield from _members(name, binding, _BINDING, "the binding of")
+    for use in directory.root.uses:
+        name = str(use.get("parameter"))
+        yield from _members(name, use, _USE, "a use of")
+        if "auxiliaries" in use:
+            auxiliaries = read_record(directory.path, f"a use of {name:.200}", use, Use).auxiliaries
+            yield from _members(name, auxiliaries or {}, _AUXILIARIES, "the auxiliaries of")
 
 
 def _members(owner: str, record: Mapping[str, Any], known: set[str], place: str) -> list[tuple[str, str]]:

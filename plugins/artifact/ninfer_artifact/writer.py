@@ -15,12 +15,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ninfer.plugin import Checkpoint, CheckpointError, ConfigReader, Conversion, NamedTensor, StoredTensor
+from ninfer.plugin import Checkpoint, CheckpointError, Conversion, NamedTensor, StoredTensor, config_error, read_config
 from ninfer_artifact import checksums
+from ninfer_artifact.config_schemas import LLAMA, Sections
 from ninfer_artifact.configs import drafter_component, mtp_component, text_config, vision_component
 from ninfer_artifact.container import MAGIC, PAGE, PART_MAGIC, round_up
 from ninfer_artifact.encodings import ALIGNMENT, SWIZZLE_ROWS
-from ninfer_artifact.names import DRAFT_IDS, DRAFTERS, LLAMA, TEXT_PREFIX, VISION_PREFIX, Entry, entries, require_known
+from ninfer_artifact.names import DRAFT_IDS, DRAFTERS, TEXT_PREFIX, VISION_PREFIX, Entry, entries, require_known
 from ninfer_artifact.parents import Parameter, Parent, plan_parents
 from ninfer_qwen36.model import TEXT_PREFIXES
 
@@ -147,22 +148,20 @@ class Contents:
 def _components(conversion: Conversion) -> tuple[dict[str, Any], dict[str, Checkpoint]]:
     """The components, and the checkpoint of each that is not in the model's own."""
     model, drafter = conversion.checkpoint, conversion.drafter
-    root = ConfigReader(model.location, model.config)
-    text = text_config(root)
+    text, sections = text_config(model.location, model.config), read_config(model.location, model.config, Sections)
     components: dict[str, Any] = {"text": {"config": text, "resources": {}}}
-    if "mtp.fc.weight" in model.tensors:
+    if "mtp.fc.weight" in model.tensors and text["model_type"] != LLAMA:
         components["mtp"] = mtp_component(text)
     if _vision_prefix(model):
-        components["vision"] = vision_component(root.section("vision_config"), text)
+        components["vision"] = vision_component(model.location, sections.vision_config or {}, text)
     if DRAFT_IDS in model.tensors:
         components["text"]["proposal"] = {"domain": "indexed", "rows": model.tensors[DRAFT_IDS].shape[0]}
-    embedded = root.section("drafters")
-    components.update(drafter_component(embedded.section(name)) for name in embedded.values)
+    components.update(drafter_component(model.location, config) for config in (sections.drafters or {}).values())
     if drafter is None:
         return components, {}
-    config = ConfigReader(drafter.location, drafter.config)
-    name, components[name] = drafter_component(config)
-    config.require("num_target_layers", text["num_hidden_layers"])
+    name, components[name] = drafter_component(drafter.location, drafter.config)
+    if drafter.config.get("num_target_layers") not in (None, text["num_hidden_layers"]):
+        raise config_error(drafter.location, drafter.config, "num_target_layers", str(text["num_hidden_layers"]))
     return components, {name: drafter}
 
 

@@ -3,12 +3,25 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from ninfer.plugin import Checkpoint, ConfigReader, StoredTensor
+import attrs
+
+from ninfer.plugin import Checkpoint, JsonObject, Section, StoredTensor, read_config
+
+
+@attrs.frozen
+class _Drafters:
+    dflash: Section = None
+    dflash2: Section = None
+
+
+@attrs.frozen
+class _ModelConfig:
+    drafters: Section = None
 
 
 class _Embedded:
-    def __init__(self, model: Checkpoint, name: str, config: ConfigReader) -> None:
-        self.location, self.config = model.location, config.values
+    def __init__(self, model: Checkpoint, name: str, config: JsonObject) -> None:
+        self.location, self.config = model.location, config
         self._model, self._prefix = model, f"{name}."
 
     @cached_property
@@ -22,5 +35,6 @@ class _Embedded:
 
 def embedded(model: Checkpoint, name: str) -> Checkpoint | None:
     """The drafter for `--spec name` as a checkpoint of its own, if the model has one."""
-    config = ConfigReader(model.location, model.config).section("drafters").section(name)
-    return _Embedded(model, name, config) if config.values else None
+    drafters = read_config(model.location, model.config, _ModelConfig).drafters
+    config = getattr(read_config(model.location, drafters, _Drafters), name)
+    return _Embedded(model, name, config) if config else None

@@ -1,4 +1,8 @@
-"""Reads one safetensors file: an 8-byte header length, a JSON header, then the tensors' bytes."""
+"""Reads one safetensors file: an 8-byte header length, a JSON header, then the tensors' bytes.
+
+The safetensors library is not used, because its NumPy reader (as of 0.8) copies each tensor out of the file and fails
+on FP8. Here a tensor is a view of the mapped file, and a shard on the hub can be described from its header alone.
+"""
 
 import json
 import math
@@ -12,7 +16,7 @@ import attrs
 import ml_dtypes
 import numpy as np
 
-from ninfer.plugin import CheckpointError, Extent, FileCheck, refuse_holes
+from ninfer.plugin import CheckpointError, Extent, FileCheck, SchemaError, refuse_holes, structure
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_HEADER_VALUES = 3_000_000  # some 300,000 tensors; parsed, each value takes far more memory than its text
@@ -25,6 +29,24 @@ FLOATS: dict[str, np.dtype] = {
 # Small floats and packed nibbles are read as their bits.
 _BITS = {"F8_E4M3": "u1", "U8": "u1", "I32": "<u4", "I64": "<i8"}
 _DTYPES: dict[str, np.dtype] = FLOATS | {name: np.dtype(code) for name, code in _BITS.items()}
+
+
+@attrs.define  # not frozen, which is slower to build, and a quantised MoE model has over 100,000
+class _Entry:
+    """A tensor's entry in the header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, ...]  # its start and stop, counted from the end of the header
+
+    def __attrs_post_init__(self) -> None:
+        shape, offsets, dtype = self.shape, self.data_offsets, _DTYPES.get(self.dtype)
+        if len(shape) > 16 or (shape and not 0 <= min(shape) <= max(shape) < 2**62):
+            raise SchemaError("at most 16 sizes", "shape")
+        if len(offsets) != 2 or not 0 <= offsets[0] <= offsets[1] < 2**62:
+            raise SchemaError("a start and a stop", "data_offsets")
+        if dtype is not None and offsets[1] - offsets[0] != math.prod(shape) * dtype.itemsize:
+            raise SchemaError("as far apart as the shape and dtype imply", "data_offsets")
 
 
 @attrs.frozen(eq=False)
@@ -96,11 +118,13 @@ def describe_shard(path: Path, header: dict[str, Any], data: Callable[[], memory
     """From its header alone. `data` is called only when a tensor is read."""
     metadata = header.pop("__metadata__", None)
     tensors, needed = {}, 0
-    for name, entry in header.items():
-        if not _is_sound(entry):
-            raise _damaged(path, f"its entry for {name} makes no sense")
-        start, stop = entry["data_offsets"]
-        tensors[name] = MappedTensor(name, entry["dtype"], tuple(entry["shape"]), data, start)
+    for name, given in header.items():
+        try:
+            entry = structure(given, _Entry)
+        except SchemaError as error:
+            raise _damaged(path, f"its entry for {name} makes no sense ({error})") from None
+        start, stop = entry.data_offsets
+        tensors[name] = MappedTensor(name, entry.dtype, entry.shape, data, start)
         needed = max(needed, stop)
     return Shard(tensors, metadata.get("format") if isinstance(metadata, dict) else None, data, needed)
 
@@ -123,18 +147,6 @@ def _read_header(path: Path, file: mmap.mmap) -> tuple[dict[str, Any], int]:
     if not isinstance(header, dict):
         raise _damaged(path, "its header is not a JSON object")
     return header, 8 + length
-
-
-def _is_sound(entry: Any) -> bool:
-    if not isinstance(entry, dict):
-        return False
-    dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-    if not (isinstance(dtype, str) and isinstance(shape, list) and isinstance(offsets, list) and len(offsets) == 2):
-        return False
-    if len(shape) > 16 or not all(type(number) is int and 0 <= number < 2**62 for number in shape + offsets):
-        return False
-    size = offsets[1] - offsets[0]
-    return size == math.prod(shape) * _DTYPES[dtype].itemsize if dtype in _DTYPES else size >= 0
 
 
 def _cut_short(path: Path, size: int, needed: int) -> CheckpointError:

@@ -8,7 +8,6 @@ from ninfer.plugin import (
     Batch,
     Checkpoint,
     Columns,
-    ConfigReader,
     GatedMlp,
     ModelInfo,
     Residual,
@@ -18,15 +17,17 @@ from ninfer.plugin import (
     Weights,
     embed,
     linear,
+    read_config,
 )
+from ninfer_llama.config import LlamaConfig
 
 
 class Layer:
-    def __init__(self, config: ConfigReader, weights: Weights, memory: SequenceMemory, prefix: str) -> None:
-        hidden, epsilon = config.count("hidden_size"), config.number("rms_norm_eps", 1e-6)
-        heads = config.count("num_attention_heads")
-        kv_heads, head_dim = config.count("num_key_value_heads", heads), _head_dim(config)
-        rotary = Rotary.read(config, head_dim)
+    def __init__(
+        self, config: LlamaConfig, rotary: Rotary, weights: Weights, memory: SequenceMemory, prefix: str
+    ) -> None:
+        hidden, epsilon = config.hidden_size, config.rms_norm_eps
+        heads, kv_heads, head_dim = config.num_attention_heads, config.kv_heads, config.head_size
         self.input_norm = weights.norm(f"{prefix}.input_layernorm.weight", hidden, epsilon)
         self.qkv = weights.matrix(
             {
@@ -44,7 +45,7 @@ class Layer:
         output = weights.tensor(f"{prefix}.self_attn.o_proj.weight", hidden, heads * head_dim)
         self.output = weights.matrix({"attention.output": output})
         self.mlp_norm = weights.norm(f"{prefix}.post_attention_layernorm.weight", hidden, epsilon)
-        self.mlp = GatedMlp(weights, f"{prefix}.mlp", hidden, config.count("intermediate_size"))
+        self.mlp = GatedMlp(weights, f"{prefix}.mlp", hidden, config.intermediate_size)
 
     def __call__(self, batch: Batch, residual: Residual) -> None:
         attended = self.attention(batch, linear(batch, residual.for_matmuls(self.input_norm), self.qkv))
@@ -53,16 +54,17 @@ class Layer:
 
 
 class Llama:
-    def __init__(self, config: ConfigReader, weights: Weights, memory: SequenceMemory) -> None:
-        shape = config.count("vocab_size"), config.count("hidden_size")
+    def __init__(self, weights: Weights, memory: SequenceMemory) -> None:
+        config, rotary = _read(weights.checkpoint)
+        shape = config.vocab_size, config.hidden_size
         embedding = weights.tensor("model.embed_tokens.weight", *shape)
-        tied = config.values.get("tie_word_embeddings", False)
+        tied = config.tie_word_embeddings
         self.stored_head = embedding if tied else weights.tensor("lm_head.weight", *shape)
         self.head = weights.matrix({"head": self.stored_head})
         self.embedding = self.head if tied else weights.matrix({"embedding": embedding})
-        layers = range(config.layer_count())
-        self.layers = [Layer(config, weights, memory, f"model.layers.{index}") for index in layers]
-        self.norm = weights.norm("model.norm.weight", shape[1], config.number("rms_norm_eps", 1e-6))
+        layers = range(config.num_hidden_layers)
+        self.layers = [Layer(config, rotary, weights, memory, f"model.layers.{index}") for index in layers]
+        self.norm = weights.norm("model.norm.weight", shape[1], config.rms_norm_eps)
 
     def forward(self, batch: Batch, taps: Mapping[int, Columns]) -> Tensor:
         residual = Residual(batch, embed(batch, self.embedding))
@@ -80,16 +82,14 @@ class LlamaArchitecture:
         return int(checkpoint.config.get("model_type") == "llama")
 
     def describe(self, checkpoint: Checkpoint) -> ModelInfo:
-        config = ConfigReader(checkpoint.location, checkpoint.config)
-        config.require("hidden_act", "silu")
-        config.require("attention_bias", False)
-        config.require("mlp_bias", False)
+        config, rotary = _read(checkpoint)
         name = PurePath(checkpoint.location).name.lower() or self.name
-        return ModelInfo(name, Rotary.read(config, _head_dim(config)).max_context, config.layer_count(), max_width=64)
+        return ModelInfo(name, rotary.max_context, config.num_hidden_layers, max_width=64)
 
     def build(self, weights: Weights, memory: SequenceMemory) -> Llama:
-        return Llama(ConfigReader(weights.checkpoint.location, weights.checkpoint.config), weights, memory)
+        return Llama(weights, memory)
 
 
-def _head_dim(config: ConfigReader) -> int:
-    return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
+def _read(checkpoint: Checkpoint) -> tuple[LlamaConfig, Rotary]:
+    config = read_config(checkpoint.location, checkpoint.config, LlamaConfig)
+    return config, Rotary.read(checkpoint.location, checkpoint.config, config.head_size)
