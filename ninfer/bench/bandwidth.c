@@ -1,4 +1,5 @@
-// Reads memory as fast as a core can, which is from several places at once, and does nothing else.
+// Measures the CPU's memory bandwidth. The kernel only reads, from several streams at once, since that is the fastest
+// way for a core.
 enum { STREAMS = 4, PREFETCH_BYTES = 512 };
 
 typedef struct {

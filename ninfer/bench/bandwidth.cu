@@ -1,4 +1,5 @@
-// The ceiling for decoding: every byte is loaded once, and nothing is stored.
+// Measures the GPU's memory bandwidth, which is the roofline of decoding. Every byte is loaded once, and nothing is
+// stored.
 
 constexpr int LOADS = 8;  // in flight for each thread
 
@@ -10,5 +11,5 @@ KERNEL(256, 4) read_all(const uint4* data, u32* sink) {
   UNROLL for (int i = 0; i < LOADS; i++) loaded[i] = data[i * 256];
   u32 digest = 0;
   UNROLL for (int i = 0; i < LOADS; i++) digest += loaded[i].x ^ loaded[i].y ^ loaded[i].z ^ loaded[i].w;
-  if (digest == 0x12345678u) *sink = digest;  // all but never, but the compiler must keep the loads
+  if (digest == 0x12345678u) *sink = digest;  // almost never true, but the compiler must keep the loads
 }

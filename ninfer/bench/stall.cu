@@ -1,4 +1,5 @@
-// Keeps the stream busy while the host queues the kernels after it, so that their times hold no wait for the host.
+// A spin kernel keeps the stream busy while the host queues the kernels after it, so that their timings include no
+// launch latency.
 
 // One thread takes `steps` steps, each of which needs the one before.
 KERNEL(32) stall(int steps, u32* sink) {

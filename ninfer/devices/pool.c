@@ -1,7 +1,7 @@
-// The threads that run kernels. The caller of `run_calls` is one of them.
+// The thread pool that runs the CPU's kernels. The caller of `run_calls` is one of its threads.
 //
-// A call ends when its tasks are done, and not when every thread has reported, so a thread that the system has put
-// aside holds up nothing that it has not begun.
+// A call ends when its tasks are done, and not at a barrier of all threads. So a thread that the system has descheduled
+// holds up only the tasks that it has claimed.
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -9,7 +9,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// A round makes some hundreds of calls with microseconds between them, which is less than waking a thread takes.
+// Idle threads spin before they sleep. A round makes some hundreds of calls with microseconds between them, which is
+// less than waking a thread takes.
 enum { SPINS_BEFORE_YIELDING = 256, SPINS_BEFORE_SLEEPING = 4096 };
 
 typedef struct {
@@ -38,7 +39,8 @@ static void wait_briefly(Count spins) {
 #endif
 }
 
-// Subnormal floats, which a decaying state is full of, take some processors a hundred cycles each.
+// Subnormal floats are flushed to zero (FTZ and DAZ). A decaying recurrent state is full of them, and each takes some
+// processors a hundred cycles.
 #ifdef __AVX2__
 static unsigned flush_subnormals(void) {
   const unsigned before = _mm_getcsr();
@@ -51,7 +53,8 @@ static unsigned flush_subnormals(void) { return 0; }
 static void restore_subnormals(unsigned before) { (void)before; }
 #endif
 
-// Takes long runs of tasks at first, which read memory in order, and short ones at the end, to finish together.
+// Guided self-scheduling: a thread claims long runs of tasks at first, which read memory in order, and short ones at
+// the end, so that all finish together.
 static void work(Pool* pool) {
   for (Count left = pool->unclaimed; left > 0;) {
     const Count count = MAX(1, left / (2 * pool->threads));
@@ -86,7 +89,7 @@ static void wake_all(Pool* pool) {
   pthread_mutex_unlock(&pool->lock);
 }
 
-// If the system refuses a thread, the others do its work. NULL if there is no memory.
+// Returns NULL if there is no memory. If the system refuses a thread, the others do its work.
 __attribute__((visibility("default"))) Pool* open_pool(int threads) {
   Pool* pool = aligned_alloc(CACHE_LINE, sizeof(Pool));
   if (!pool) return NULL;

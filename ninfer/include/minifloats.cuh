@@ -1,6 +1,8 @@
-// Small floats, converted with integer instructions because cards before sm_89 have no others for them.
+// FP8 (E4M3) and FP4 (E2M1) conversions. They use integer instructions, because cards before sm_89 have no others for
+// these types.
 
-// A sign bit, EXPONENT bits and MANTISSA bits; no infinity. LARGEST is the code of the largest finite value.
+// A float with a sign bit, EXPONENT bits, MANTISSA bits and no infinity. LARGEST is the code of its largest finite
+// value.
 template <int EXPONENT, int MANTISSA, u32 LARGEST>
 struct Minifloat {
   static constexpr int SIGN = EXPONENT + MANTISSA, DROPPED = 23 - MANTISSA, BIAS = (1 << (EXPONENT - 1)) - 1;
@@ -13,7 +15,7 @@ struct Minifloat {
     return __uint_as_float(bits) * power_of_two(127 - BIAS);
   }
 
-  // To nearest even, and saturating.
+  // Rounds to nearest even, and saturates.
   static DEV u32 encode(float value) {
     const float magnitude = fminf(fabsf(value), decode(LARGEST));
     const u32 bits = __float_as_uint(magnitude) - ((127 - BIAS) << 23);

@@ -1,4 +1,5 @@
-// What every kernel and fragment may use. The compiler is given ptx.cuh, this file, the constants, then the kernel.
+// These headers are what every CUDA kernel and fragment may use. The compiler is given ptx.cuh, this file, the
+// constants, and then the kernel.
 #include "numbers.cuh"
 #include "minifloats.cuh"
 #include "projection.cuh"

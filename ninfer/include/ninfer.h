@@ -1,8 +1,8 @@
-// What every C kernel gets.
+// The header that every C kernel of the CPU device gets.
 //
-// A kernel does the tasks first..end of a call, and the device shares a call's tasks among its threads in no fixed way.
-// So a task's result must not depend on the tasks that it is given with. The arguments arrive as a struct whose every
-// member has eight bytes: a pointer for a Tensor or None, a Count for an int, a double for a float.
+// A kernel does the tasks first..end of a call, and the thread pool divides a call's tasks among its threads in no
+// fixed way. So a task's result must not depend on the tasks that it is given with. The arguments arrive as a struct
+// whose every member has eight bytes: a pointer for a Tensor or None, a Count for an int, a double for a float.
 #include <math.h>
 #include "simd.h"
 
@@ -14,12 +14,12 @@ typedef int64_t Count;
 
 enum { PAGE_TOKENS = 64, CACHE_LINE = 64 };
 
-// Twin of SPAN in slots.py.
+// One sequence's part of a batch. It must match SPAN in ops/slots.py.
 typedef struct {
   int32_t slot, start, count, pending;
 } Span;
 
-// For weight formats: a row of a matrix, and 64 of its columns decoded. format.py has the contract.
+// A weight format's fragment decodes a Row of a matrix in blocks of 64 columns. weights/format.py has the contract.
 enum { BLOCK_COLUMNS = 64, MAX_PLANES = 3 };
 
 typedef struct {
@@ -36,12 +36,13 @@ typedef struct {
   Floats scales;
 } IntegerBlock;
 
-// Asks for memory that will be read soon. The address need not be valid.
+// Prefetches memory that will be read soon. The address need not be valid.
 INLINE void prefetch(const void* from, Count bytes) {
   for (Count at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const u8*)from + at);
 }
 
-// The bits of the nearest float with so many bits of mantissa and exponent, for a finite x within its range.
+// Returns the bits of the nearest float with that many bits of mantissa and exponent, such as float16, E4M3 or E2M1. x
+// must be finite and within that type's range.
 INLINE uint32_t lowbit_float(float x, int mantissa, int exponent) {
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
@@ -51,7 +52,7 @@ INLINE uint32_t lowbit_float(float x, int mantissa, int exponent) {
   return bits >> 31 << (mantissa + exponent) | (((power - lowest) << mantissa) + steps);
 }
 
-// The largest magnitude, or NaN if there is one.
+// Returns the largest magnitude (absmax), or NaN if there is one.
 INLINE float peak_of(const float* x, int count) {
   uint32_t peak_bits = 0;  // floats of one sign are ordered as their bits are, with NaN last
   for (int i = 0; i < count; i++) {
@@ -73,7 +74,7 @@ INLINE float dot(const float* a, const float* b, Count count) {
   return sum;
 }
 
-// The RMS norm. `out` may be `x`.
+// RMSNorm. `out` may be `x`.
 INLINE void normalise(float* out, const float* x, const float* gain, Count count, float epsilon) {
   const float factor = 1.f / sqrtf(dot(x, x, count) / count + epsilon);
   Count at = 0;

@@ -1,4 +1,5 @@
-// Conversions, activations, hashing, and reductions that add in a fixed order.
+// Conversions, activation functions, counter-based noise, and warp and block reductions. The reductions add in a fixed
+// order, which keeps kernels batch-invariant.
 
 using bf16 = u16;  // bits only: arithmetic is done in float
 
@@ -18,13 +19,14 @@ DEV float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 DEV float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp(-x)); }
 DEV float silu(float x) { return x * sigmoid(x); }
 
-// Whole turns are first taken off without rounding, as the fast instructions are accurate only for small angles.
+// Range reduction first takes whole turns off without rounding, because the fast sine and cosine instructions are
+// accurate only for small angles.
 DEV void sine_and_cosine(float angle, float& sine, float& cosine) {
   const float turns = rintf(angle * 0.15915494f);
   __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine);
 }
 
-// N consecutive values as one memory access, or as few as possible.
+// A vector of N consecutive values, aligned so that it takes as few memory accesses as possible.
 template <typename T, int N>
 struct alignas(N * sizeof(T) % 16 == 0  ? 16
                : N * sizeof(T) % 8 == 0 ? 8
@@ -70,7 +72,8 @@ DEV float dot(const float (&a)[N], const float (&b)[N]) {
   return sum;
 }
 
-// Over each aligned group of LANES lanes. Every lane of the warp must take part, and each gets its group's result.
+// These shuffle reductions work on each aligned group of LANES lanes. Every lane of the warp must take part, and each
+// gets its group's result.
 template <int LANES = 32, typename T>
 DEV T warp_sum(T value) {
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
@@ -86,13 +89,14 @@ DEV T warp_max(T value) {
   return value;
 }
 
-// For keys. One instruction finds the largest of 32 words, where shuffles would take five steps.
+// This overload is for the keys of `key_of`. One redux instruction finds the largest of 32 words, where shuffles would
+// take five steps.
 DEV u64 warp_max(u64 key) {
   const u32 high = __reduce_max_sync(ALL_LANES, static_cast<u32>(key >> 32));
   return static_cast<u64>(high) << 32 | __reduce_max_sync(ALL_LANES, key >> 32 == high ? static_cast<u32>(key) : 0u);
 }
 
-// Every thread of the block must take part. block_max is for values that are not negative.
+// Reduces over the block, and every thread must take part. `block_max` is only for values that are not negative.
 template <typename T, typename Reduce>
 DEV T block_reduce(T value, Reduce reduce_warp) {
   __shared__ T of_warp[32];
@@ -113,7 +117,8 @@ DEV T block_max(T value) {
   return block_reduce(value, [](T v) { return warp_max(v); });
 }
 
-// A candidate's score and index as one integer: the better candidate has the larger key, and no two keys are equal.
+// Packs a candidate's score and index into one sort key for argmax and top-k. The better candidate has the larger key,
+// and no two keys are equal.
 DEV u64 key_of(float score, int index) {
   const u32 bits = __float_as_uint(score + 0.f);  // adding zero turns -0 into 0
   return static_cast<u64>(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~static_cast<u32>(index);
@@ -126,7 +131,7 @@ DEV float score_of(u64 key) {
 
 DEV int index_of(u64 key) { return ~static_cast<u32>(key); }
 
-// SplitMix64's output for element `index` of the stream `key`. Twin of `mix` in noise.py.
+// Returns SplitMix64's output for element `index` of the stream `key`. It must match `mix` in noise.py.
 DEV u64 mix(u64 key, u64 index) {
   u64 bits = key + (index + 1) * 0x9e3779b97f4a7c15ull;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -134,7 +139,8 @@ DEV u64 mix(u64 key, u64 index) {
   return bits ^ bits >> 31;
 }
 
-// Strictly between 0 and 1, and a function of its arguments alone.
+// A counter-based uniform number, strictly between 0 and 1. It depends on its arguments alone, so Gumbel-max sampling
+// gives the same token in any batch.
 DEV float keyed_uniform(u64 seed, int position, int token) {
   return (static_cast<u32>(mix(mix(mix(seed, 0), position), token) >> 41) + 0.5f) * (1.f / (1 << 23));
 }

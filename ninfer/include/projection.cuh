@@ -1,10 +1,10 @@
-// A matmul's result, [token][SPLITS][COLUMNS]. A matmul that is split along its input leaves the partial sums to its
-// consumer, which adds them here in a fixed order. Twin of Projection in ops/projection.py.
+// Split-K partial sums [token][SPLITS][COLUMNS]. The op that consumes a matmul's result reduces them here, in a fixed
+// order, so no reduction kernel runs. This is the device's side of Projection in ops/projection.py.
 template <typename T, int SPLITS, int COLUMNS>
 struct Projection {
   const T* data;
 
-  // N consecutive columns, from a multiple of N.
+  // Reads N consecutive columns. `column` must be a multiple of N.
   template <int N>
   DEV void read(float (&values)[N], int token, int column) const {
     const T* from = data + static_cast<u64>(token) * (SPLITS * COLUMNS) + column;
@@ -23,8 +23,9 @@ struct Projection {
   }
 };
 
-// The same for a narrow matmul, whose first SCALED columns are sums of bare codes, as bf16 or int. Their scales lie in
-// front of them, and in front of those the tokens' scales, backwards. Later columns are floats of the same size.
+// The result of an 8 or 4-bit matmul (W8A8 or W4A4), which its consumer scales as it reads. The first SCALED columns
+// are sums of bare codes, as bf16 or int. Their scales lie in front of the sums, and the tokens' scales lie in front of
+// those, backwards. Later columns are floats of the same size.
 template <typename T, int SCALED, int COLUMNS>
 struct ScaledProjection {
   const T* sums;
@@ -34,7 +35,7 @@ struct ScaledProjection {
     const T* from = sums + static_cast<u64>(token) * COLUMNS + column;
     if constexpr (sizeof(T) == 2) load(values, from);
     else load(values, reinterpret_cast<const float*>(from));
-    // With no branch, the scales are fetched together with the sums.
+    // There is no branch here, so the scales are fetched together with the sums.
     const bool scaled = SCALED == COLUMNS || column < SCALED;
     const float* scales = reinterpret_cast<const float*>(sums) - SCALED;
     const float of_token = scales[-1 - token];

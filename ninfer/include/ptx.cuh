@@ -1,6 +1,6 @@
-// Every line of PTX, and the few definitions that only a CUDA compiler understands.
-// testing/emulator/ptx_twin.h gives each a twin that runs on the CPU: change the two together.
-// Everything but bulk copies and warpgroups exists from sm_80 on, or does nothing where it does not exist.
+// All inline PTX is here, with the few macros and types that only a CUDA compiler understands.
+// testing/emulator/ptx_twin.h gives each a twin that runs on the CPU, so change the two together. TMA bulk copies and
+// wgmma need sm_90. Everything else exists from sm_80 on, or does nothing where it does not exist.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -13,13 +13,14 @@ using u64 = unsigned long long;
 #define UNROLL_BY(count) PRAGMA_(unroll count)
 #define PRAGMA_(text) _Pragma(#text)
 
-// The block's dynamic shared memory.
+// Returns the block's dynamic shared memory.
 DEV u8* shared_memory() {
   extern __shared__ __align__(128) u8 dynamic_shared[];
   return dynamic_shared;
 }
 
-// ---- Dependent launch. Pointers must not be __restrict__: loads through those are moved across the wait.
+// ---- Programmatic dependent launch (PDL). Pointers must not be __restrict__, because the compiler moves loads through
+// those across the wait.
 
 // Lets the next kernel's blocks start as soon as there is room for them.
 DEV void release_next() {
@@ -28,7 +29,7 @@ DEV void release_next() {
 #endif
 }
 
-// Returns when every earlier kernel has ended. Each kernel must call it, or later ones lose that guarantee.
+// Returns when every earlier kernel has ended. Each kernel must call it, or later kernels lose that guarantee.
 DEV void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -43,7 +44,7 @@ DEV u32 pack_pair(float first, float second) {
   return pair;
 }
 
-// a * b + c, on both halves.
+// Computes a * b + c on both halves (a bf16x2 FMA).
 DEV u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -70,21 +71,21 @@ DEV u16 convert_to_e4m3_pair(float first, float second) {
 }
 #endif
 
-// (value & mask) | bits, in one instruction.
+// Computes (value & mask) | bits in one lop3 instruction.
 DEV u32 and_or(u32 value, u32 mask, u32 bits) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
 }
 
-// The bits of `a` where the mask is set, and those of `b` elsewhere, in one instruction.
+// Selects the bits of `a` where the mask is set and those of `b` elsewhere, in one lop3 instruction.
 DEV u32 choose_bits(u32 mask, u32 a, u32 b) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(a), "r"(b));
   return result;
 }
 
-// One half of a pair in both halves. As an operand of `fma_pairs` it costs no instruction.
+// Broadcasts one half of a pair to both halves. As an operand of `fma_pairs` this costs no instruction.
 DEV u32 twice(u32 pair, int half) {
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -92,18 +93,18 @@ DEV u32 twice(u32 pair, int half) {
   return pair;
 }
 
-// Two to the power of x, within 2 ulp. Exactly 1 at 0, and 0 at minus infinity.
+// Returns 2^x within 2 ulp. The result is exactly 1 at 0, and 0 at minus infinity.
 DEV float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// ---- Copies from global to shared memory, 16 aligned bytes each, that run while the thread goes on.
+// ---- cp.async: asynchronous copies from global to shared memory, of 16 aligned bytes each.
 
 DEV u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-// Does nothing unless `wanted`. Written as an `if`, that would cost a branch.
+// The copy is predicated on `wanted`, because an `if` would cost a branch.
 DEV void copy_async(void* to, const void* from, bool wanted = true) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
                :
@@ -111,7 +112,7 @@ DEV void copy_async(void* to, const void* from, bool wanted = true) {
                : "memory");
 }
 
-// Writes zeros, and reads nothing, unless `valid`.
+// Unless `valid`, this reads nothing and fills the 16 bytes with zeros.
 DEV void copy_async_or_zero(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
@@ -119,10 +120,10 @@ DEV void copy_async_or_zero(void* to, const void* from, bool valid) {
                : "memory");
 }
 
-// Starts to bring the line at this address into L2.
+// Prefetches the cache line at this address into L2.
 DEV void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Closes this thread's current group of copies, which may be empty.
+// Commits this thread's current group of copies, which may be empty.
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most the newest PENDING groups of this thread are unfinished.
@@ -131,20 +132,21 @@ DEV void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// ---- Bulk copies from global to shared memory, from sm_90 on. One thread starts a copy, and any may wait for it.
+// ---- TMA bulk copies from global to shared memory, from sm_90 on. One thread starts a copy, and any may wait for it.
 
-// Counts copies, in rounds. It lies in shared memory.
+// An mbarrier in shared memory. It counts the copies of each round (PTX calls a round a phase).
 struct Arrival {
   u64 state;
 };
 
-// Each round will have this many copies. A barrier is due before another thread uses the arrival.
+// Initialises the mbarrier for this many copies a round. The block must synchronise before another thread uses it.
 DEV void expect_arrivals(Arrival& arrival, int copies) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&arrival)), "r"(copies) : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Both addresses and the size are multiples of 16. Warpgroups may read the result without `publish_to_warpgroups`.
+// Starts a TMA bulk copy. Both addresses and the size must be multiples of 16. wgmma may read the result without
+// `publish_to_warpgroups`.
 DEV void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -153,7 +155,7 @@ DEV void copy_in_bulk(void* to, const void* from, int bytes, Arrival& arrival) {
                : "memory");
 }
 
-// Rounds count from 0, and the one after this must not have ended.
+// Waits until `round` has ended. Rounds count from 0, and the round after this one must not have ended yet.
 DEV void await_arrival(Arrival& arrival, int round) {
   for (u32 ended = 0; !ended;)
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -162,9 +164,9 @@ DEV void await_arrival(Arrival& arrival, int round) {
                  : "memory");
 }
 
-// ---- Tensor cores. Lane 4g + c is "row g, column pair c" of each 8 x 8 block of bfloat16.
+// ---- Tensor cores: ldmatrix and mma.sync. Lane 4g + c holds row g, column pair c of each 8 x 8 block of bfloat16.
 
-// Loads four 8 x 8 blocks from shared memory. Lanes 8i..8i+7 name the rows of block i.
+// Loads four 8 x 8 blocks from shared memory with ldmatrix. Lanes 8i..8i+7 give the addresses of block i's rows.
 DEV void load_blocks(u32 (&blocks)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
@@ -179,7 +181,7 @@ DEV void load_blocks_transposed(u32 (&blocks)[4], const void* row) {
                : "memory");
 }
 
-// sums[16 x 8] += A[16 x 16] B[8 x 16]^T.
+// Computes sums[16 x 8] += A[16 x 16] B[8 x 16]^T with one mma.m16n8k16.
 //   a[0..3]  rows g, g + 8, g, g + 8 of A, at columns 2c, 2c, 2c + 8, 2c + 8
 //   b0, b1   row g of B, at columns 2c and 2c + 8
 //   sums     (g, 2c), (g, 2c + 1), (g + 8, 2c), (g + 8, 2c + 1)
@@ -189,9 +191,11 @@ DEV void mma(float (&sums)[4], const u32* a, u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// ---- Warpgroups, on sm_90 alone: four neighbouring warps multiply together, and read B straight from shared memory.
+// ---- wgmma, on sm_90 only. A warpgroup of four neighbouring warps multiplies together, and reads B straight from
+// shared memory.
 
-// Due between this thread's copies into shared memory and the barrier after which a warpgroup multiplies by them.
+// The async proxy fence. Call it between this thread's writes to shared memory and the barrier after which wgmma reads
+// them.
 DEV void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #define FOUR_OF_(four) "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])
@@ -226,17 +230,18 @@ DEV void warpgroup_step(float (&sums)[N][4], const u32 (&a)[4], u64 descriptor) 
            SIXTEEN_(4), FOUR_(8), FOUR_(9));
 }
 
-// Keeps the compiler from moving uses of the sums in among the asynchronous instructions.
+// Keeps the compiler from moving uses of the accumulators in among the asynchronous wgmma instructions.
 template <int N>
 DEV void pin_sums(float (&sums)[N][4]) {
   UNROLL for (int n = 0; n < N; n++) asm volatile("" : FOUR_(n)::"memory");
 }
 
-// Two ways for a matrix to lie in shared memory. Its rows run along the sum, or if TRANSPOSED, across it. Each gives
-// the descriptor of 16 terms of the sum, which counts in 16 bytes: the address from bit 0, and strides from 16 and
-// from 32.
+// wgmma can read two layouts in shared memory. A matrix's rows run along K (the summed dimension), or across it if
+// TRANSPOSED. Each layout gives the matrix descriptor for one step of 16 along K. A descriptor counts in units of 16
+// bytes, and has the address from bit 0 and the strides from bits 16 and 32.
 
-// 8 x 8 blocks of 128 bytes, ALONG bytes apart in the direction of the sum and ACROSS in the other.
+// The layout without a swizzle: 8 x 8 blocks of 128 bytes lie ALONG bytes apart along K, and ACROSS bytes apart in the
+// other direction.
 template <int ALONG, int ACROSS>
 struct InBlocks {
   template <bool TRANSPOSED>
@@ -246,8 +251,8 @@ struct InBlocks {
   }
 };
 
-// Squares of 64 rows by 128 bytes, from a multiple of 1024 on. In row r, the 16 bytes of chunk c are in place c ^ r
-// % 8.
+// The 128-byte swizzle: squares of 64 rows by 128 bytes start at a multiple of 1024. In row r, the 16 bytes of chunk c
+// are in place `c ^ r % 8`.
 struct Swizzled {
   template <bool TRANSPOSED>
   static DEV u64 descriptor(const void* matrix, int step) {
@@ -257,8 +262,8 @@ struct Swizzled {
   }
 };
 
-// Starts, for each warp, sums[16 x 8N] = A[16 x 16 STEPS] B, or with ADD, +=. `sums[n]` and `a[k]` are as in `mma`.
-// Until `warpgroup_finish`, the sums may not be touched, nor the operands changed.
+// Issues the wgmma that gives each warp sums[16 x 8N] = A[16 x 16 STEPS] B, or += with ADD. `sums[n]` and `a[k]` are
+// laid out as in `mma`. Until `warpgroup_finish`, the sums may not be touched, nor the operands changed.
 template <bool ADD, bool TRANSPOSED, typename Layout, int N, int STEPS>
 DEV void warpgroup_start(float (&sums)[N][4], const u32 (&a)[STEPS][4], const void* b) {
   if constexpr (ADD) pin_sums(sums);
@@ -270,7 +275,8 @@ DEV void warpgroup_start(float (&sums)[N][4], const u32 (&a)[STEPS][4], const vo
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// The same with ADD and TRANSPOSED, for four Swizzled squares of B that follow one another, and the sums of each.
+// Does what `warpgroup_start` does with ADD and TRANSPOSED, but with one m64n256k16 for four consecutive Swizzled
+// squares of B. Each square has its own sums.
 template <int STEPS>
 DEV void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], const void* b) {
 #define HALF_(s, n) FOUR_OF_(sums[s][n]), FOUR_OF_(sums[s][n + 1]), FOUR_OF_(sums[s][n + 2]), FOUR_OF_(sums[s][n + 3])
@@ -294,8 +300,8 @@ DEV void warpgroup_start_wide(float (&sums)[4][8][4], const u32 (&a)[STEPS][4], 
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Adds a product to sums that have just been started. A has 64 rows and lies in shared memory as B does, not
-// TRANSPOSED.
+// Issues a wgmma that reads A from shared memory too, and adds to sums that have just been started. A has 64 rows and
+// the layout of B, which is not TRANSPOSED.
 template <typename Layout, int STEPS, int N>
 DEV void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const void* b) {
   static_assert(N == 8);
@@ -310,7 +316,7 @@ DEV void warpgroup_add_from_shared(float (&sums)[N][4], const void* a, const voi
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for every product that has been started, and hands over these sums.
+// Waits for every wgmma that has been issued. The sums may be read afterwards.
 template <int N>
 DEV void warpgroup_finish(float (&sums)[N][4]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");

@@ -1,5 +1,5 @@
-// Vectors of 32 bytes. C's operators work on them lane by lane, on any processor, through the vector extension of GCC
-// and Clang. What no operator does is here twice: for AVX2, and portably.
+// SIMD vectors of 32 bytes. C's operators work on them lane by lane, on any processor, through the vector extension of
+// GCC and Clang. What no operator does is written here twice: with AVX2 intrinsics, and in portable C.
 #include <stdint.h>
 #include <string.h>
 
@@ -34,29 +34,30 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask &
 #ifdef __AVX2__
 #include <immintrin.h>
 
-// a b + c. The compiler is forbidden to fuse these by itself: it might do so for one batch size and not for another.
+// A fused multiply-add, a b + c. The compiler is forbidden to fuse these by itself, since it might do so for one batch
+// size and not for another.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// Sums of neighbouring products. `a` is read as unsigned, and no sum may leave 16 bits.
+// Multiplies bytes and adds neighbouring products (maddubs). `a` is read as unsigned, and each sum must fit 16 bits.
 INLINE Shorts multiply_bytes(Bytes a, Bytes b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 
-// The same for two signed vectors. `b` may not hold -128.
+// Does the same for two signed vectors. `b` may not hold -128.
 INLINE Shorts multiply_signed_bytes(Bytes a, Bytes b) {
   return multiply_bytes((Bytes)_mm256_abs_epi8((__m256i)a), (Bytes)_mm256_sign_epi8((__m256i)b, (__m256i)a));
 }
 
 INLINE Ints add_neighbours(Shorts x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 
-// Eight unsigned numbers of 8 or 16 bits.
+// These zero-extend eight numbers of 8 or 16 bits.
 INLINE Words widen_bytes(const u8* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void*)from)); }
 INLINE Words widen_shorts(const u8* from) { return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void*)from)); }
 
-// 16 bytes from each place.
+// Loads 16 bytes from each address.
 INLINE Bytes load_two(const u8* low, const u8* high) {
   return (Bytes)_mm256_set_m128i(_mm_loadu_si128((const void*)high), _mm_loadu_si128((const void*)low));
 }
 
-// One float16, in every lane.
+// Broadcasts one float16 to every lane.
 INLINE Floats all_float16(const u8* from) {
   int16_t bits;
   memcpy(&bits, from, sizeof bits);
@@ -140,11 +141,11 @@ INLINE float largest_lane(Floats x) {
 // Adding this to a float below 2^22 rounds it to the nearest integer, and leaves that in the low bits of the sum.
 #define ROUNDER 0x1.8p23f
 
-// e^x to two units in the last place. It is 0 below -87, stops growing at 88, and keeps NaN.
+// Returns e^x within 2 ulp. The result is 0 below -87, stops growing at 88, and keeps NaN.
 INLINE Floats exponential(Floats x) {
   const Floats bounded = choose(x > 88.f, all_floats(88.f), x);
   const Floats rounded = multiply_add(bounded, all_floats(1.44269504f), all_floats(ROUNDER)), power = rounded - ROUNDER;
-  // x - power ln 2, with the logarithm in two parts so that the first product is exact.
+  // Range reduction gives x - power ln 2. The logarithm is in two parts, so that the first product is exact.
   Floats rest = multiply_add(power, all_floats(-0x1.62e4p-1f), bounded);
   rest = multiply_add(power, all_floats(-0x1.7f7d1cp-20f), rest);
   Floats series = all_floats(1.f / 5040);

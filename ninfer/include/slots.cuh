@@ -1,4 +1,4 @@
-// The device's record of each running request. Twins of the types in ops/slots.py, which explains the fields.
+// The device's state for each running request. These types must match those in ops/slots.py, which explains the fields.
 
 constexpr int MAX_STOP_TOKENS = 32;
 constexpr int MAX_RANKED = 20;
@@ -21,7 +21,7 @@ struct alignas(16) Span {
   int slot, start, count, pending;
 };
 
-// RANKING in ops/sampling/op.py.
+// A token's logprob and the top logprobs at its position. It must match RANKING in ops/sampling/op.py.
 struct Ranking {
   float logprob;
   int ids[MAX_RANKED];

@@ -1,4 +1,4 @@
-// A batched memcpy: one block for each piece. copies.py cuts the pieces to size.
+// A batched memcpy, in which each block copies one piece. copies.py cuts the pieces to size.
 
 struct Piece {
   char* target;

@@ -1,4 +1,5 @@
-// One block for each token. Copies row sources[token] of `rows`, unless that is negative. Both have FEATURES columns.
+// Merges multimodal embeddings into the token embeddings. Each block has one token, and copies row sources[token] of
+// `rows` to its row of `out`, unless that index is negative. Both have FEATURES columns.
 KERNEL(256) place_media_rows(const int* sources, const bf16* rows, float* out) {
   release_next();
   await_previous();

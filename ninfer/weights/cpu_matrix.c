@@ -1,4 +1,5 @@
-// Loads a weight matrix on the CPU: quantises rows, and checks that they are finite. The format's fragment comes first.
+// Loads a weight matrix on the CPU: quantises rows, and checks that they are finite. The format's fragment is compiled
+// in front of this file.
 #include "cpu_matrix.h"
 
 // `times_zero` returns zero if the block is finite, and otherwise NaN in some lane.

@@ -1,7 +1,7 @@
 // The tile table, through which the CPU's kernels find the rows of a weight matrix.
 enum { TILE_ROWS = 16 };
 
-// Up to 16 rows, which lie wherever the file or the loader put them. Twin of TILE in cpu_matrix.py.
+// A tile is up to 16 rows, which lie wherever the file or the loader put them. It must match TILE in cpu_matrix.py.
 typedef struct {
   u8* planes[MAX_PLANES];
   int32_t pitches[MAX_PLANES];

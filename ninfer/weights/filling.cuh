@@ -1,13 +1,15 @@
-// What the kernels that write a matrix's records share. Their grid is (tiles, records), with a warp for each slice.
+// The common part of the kernels that write a matrix's records. Their grid is (tiles, records), with a warp for each
+// slice.
 
 using Format = weight_format::Format;
 
-// Twin of _ROW_SCALE in quantize.py.
+// This must match _ROW_SCALE in upload.py.
 struct RowScale {
   float scale, reciprocal;
 };
 
-// The block's record, as tile `tile` of the segment. The tile's first record also puts its row scales in place.
+// Returns the block's record, as tile `tile` of the segment. The block of a tile's first record also writes its row
+// scales.
 DEV u8* start_record(const RowScale* row_scales, u8* segment, int segment_tiles, int tile) {
   const u64 pitch = static_cast<u64>(segment_tiles) * Format::RECORD_BYTES;
   if (Format::ROW_SCALES && blockIdx.y == 0 && threadIdx.x < TILE_ROWS)

@@ -1,4 +1,5 @@
-// Turns the planes that a file holds into records, with the fragment in the namespace `weight_format`.
+// Repacks the planes of an already quantised file into the matmul's records, with the fragment in the namespace
+// `weight_format`.
 #include "filling.cuh"
 
 // The planes have whole tiles and records. Their tile t becomes tile first_tile + t * tile_step of the segment.

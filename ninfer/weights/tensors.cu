@@ -1,6 +1,6 @@
-// Random weights, made where they are needed. Defined by RandomTensor.read in sources.py.
+// Generates random weights on the device. RandomTensor.read in tensors.py is the reference implementation.
 
-// One block for each row of `out`.
+// Each block writes one row of `out`.
 KERNEL(256) generate_rows(bf16* out, int first_row, int columns, int seed, float scale, float mean) {
   await_previous();
   const u64 key = mix(seed, 0), first = static_cast<u64>(first_row + blockIdx.x) * columns;

@@ -1,8 +1,9 @@
-// Quantises and packs rows of a matrix with the fragment in the namespace `weight_format`.
+// Quantises rows of a matrix while loading, and packs them into records, with the fragment in the namespace
+// `weight_format`.
 #include "filling.cuh"
 
-// One block for each record and one warp for each slice: grid (tiles, records). `rows` is [row_count][columns], of
-// bfloat16 or float. Its tile t becomes tile first_tile + t * tile_step of a segment that has segment_tiles.
+// Each block has one record and each warp one slice, so the grid is (tiles, records). `rows` is [row_count][columns],
+// of bfloat16 or float. Its tile t becomes tile first_tile + t * tile_step of a segment that has segment_tiles tiles.
 KERNEL(64) encode_rows(const void* rows, int is_bf16, int row_count, int columns, const RowScale* row_scales,
                        u8* segment, int segment_tiles, int first_tile, int tile_step, int* refused) {
   await_previous();

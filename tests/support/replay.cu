@@ -1,4 +1,4 @@
-// The drafter of replay.py: one block for each sequence.
+// The scripted drafter of replay.py. Each block serves one sequence.
 KERNEL(32) read_script(const Span* spans, int width, const int* scripts, int max_context, int* out) {
   await_previous();
   const Span span = spans[blockIdx.x];

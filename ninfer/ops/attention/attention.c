@@ -1,4 +1,5 @@
-// Attention on the CPU: attention.py has the definition. The fragments `key_codec` and `value_codec` come first.
+// Attention on the CPU: FlashAttention's online softmax over the paged KV cache, with GQA. attention/reference.py has
+// the reference implementation. The fragments `key_codec` and `value_codec` are compiled in front of this file.
 enum { VECTORS = HEAD_DIM / LANES };
 enum { PAGE_BYTES = PAGE_TOKENS * (KEY_BYTES + VALUE_BYTES) };  // of one head
 
@@ -6,7 +7,7 @@ typedef struct {
   u8* pages;
   const int32_t* page_table;  // [slots, table_pitch]
   Count table_pitch, ring_pages;
-  Count heads, group;  // of keys and values; of queries for each of those
+  Count heads, group;  // KV heads, and query heads for each of those
 } Cache;
 
 typedef struct {
@@ -20,7 +21,7 @@ INLINE CacheRows locate(const Cache* cache, Count slot, Count head, Count positi
   return (CacheRows){keys + row * KEY_BYTES, keys + PAGE_TOKENS * KEY_BYTES + row * VALUE_BYTES};
 }
 
-// Storing keys and values
+// ---- QK norm, RoPE and the write to the KV cache
 
 typedef struct {
   Cache cache;
@@ -32,7 +33,7 @@ typedef struct {
   const float* frequencies;
   Count pairs;
   double rotary_gain;
-  const int32_t *shifts, *last_shifts;  // RotaryShifts in slots.py, or NULL
+  const int32_t *shifts, *last_shifts;  // M-RoPE offsets (RotaryShifts), or NULL
   Count max_context, row_pairs, column_pairs;
   float* out;  // the queries, [tokens, query heads, HEAD_DIM]
 } Storing;
@@ -72,7 +73,8 @@ KERNEL store_heads(const Storing* a, Count first, Count end) {
       const float* query = a->queries + token * a->pitch + head * HEAD_DIM;
       prepare_head(a, a->out + (token * query_heads + head) * HEAD_DIM, query, a->query_gain, cosines, sines);
     }
-    if (a->cache.ring_pages && index + a->cache.ring_pages * PAGE_TOKENS < span.count) continue;  // a later one's place
+    // In a sliding window's ring, a later token of this batch overwrites this position.
+    if (a->cache.ring_pages && index + a->cache.ring_pages * PAGE_TOKENS < span.count) continue;
     for (Count head = 0; head < a->cache.heads; head++) {
       const CacheRows to = locate(&a->cache, span.slot, head, position);
       prepare_head(a, row, a->keys + token * a->pitch + head * HEAD_DIM, a->key_gain, cosines, sines);
@@ -84,10 +86,10 @@ KERNEL store_heads(const Storing* a, Count first, Count end) {
   }
 }
 
-// Attending
+// ---- Attention
 
-// A tile of keys is decoded once for all the queries of a task. Tiles begin at multiples of their size, and keys that a
-// query cannot see change none of its bits, so its result follows from its position alone.
+// A tile of keys is dequantised once for all the queries of a task. Tiles begin at multiples of their size, and masked
+// keys change no bit of a query's result, so attention is batch-invariant.
 enum { TILE_KEYS = HEAD_DIM <= 128 ? 32 : 16 };
 
 typedef struct {
@@ -101,7 +103,7 @@ typedef struct {
   Count task_queries, runs;  // each KV head's queries of a sequence are `runs` runs of `task_queries`
 } Attending;
 
-// One query's softmax so far. `sums` and `total` are relative to the largest score.
+// One query's online softmax. `sums` and `total` are relative to the largest score so far.
 typedef struct {
   Floats query[VECTORS], sums[VECTORS], total;
   float largest;
@@ -112,8 +114,9 @@ typedef struct {
   Floats keys[TILE_KEYS][VECTORS], values[TILE_KEYS][VECTORS];
 } KeyTile;
 
-// Takes in the keys first..end of a tile, whose others may hold anything. They come from `decoded` or, if that is the
-// constant NULL, straight from `rows`, and meanwhile the `next` tile is fetched.
+// Advances the online softmax over the keys first..end of a tile, whose other keys may hold anything. The keys come
+// from `decoded`. If that is the constant NULL, they come straight from `rows`, and the `next` tile is prefetched
+// meanwhile.
 INLINE void absorb(Softmax* restrict softmax, const KeyTile* restrict decoded, CacheRows rows, CacheRows next,
                    int first, int end) {
   Floats scores[TILE_KEYS / LANES], largest = all_floats(softmax->largest);
@@ -141,7 +144,7 @@ INLINE void absorb(Softmax* restrict softmax, const KeyTile* restrict decoded, C
     store_floats(weights + group * LANES, some);
     softmax->total += some;
   }
-  enum { SUMS = VECTORS % 8 ? 1 : 8 };  // that stay in registers
+  enum { SUMS = VECTORS % 8 ? 1 : 8 };  // the accumulators that stay in registers
   UNROLL_BY(1) for (int at = 0; at < VECTORS; at += SUMS) {
     Floats sums[SUMS];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = softmax->sums[at + i] * fading;
@@ -157,7 +160,7 @@ INLINE void absorb(Softmax* restrict softmax, const KeyTile* restrict decoded, C
   }
 }
 
-// The queries first..end of those that share a KV head, counted by token and then by head.
+// Attends for the queries first..end of one KV head's GQA group. They are counted by token and then by head.
 static void attend_queries(const Attending* a, Count sequence, Count kv_head, Count first, Count end) {
   const Span span = a->spans[sequence];
   const Count count = end - first, heads = a->cache.heads, group = a->cache.group, query_heads = heads * group;

@@ -1,14 +1,14 @@
-// What the two attention kernels share: how the work is divided (split-KV, as in FlashDecoding).
+// How the decode and prefill attention kernels divide their work: GQA packing, and split-KV as in FlashDecoding.
 //
-// The query heads that share a KV head are packed as rows: row = token * GROUP + head of the group. Keys come in tiles
-// of KEYS positions, which are dealt to the splits in turn, SPLIT_TILES at a time; merge_splits joins the splits. A
-// tile that a row cannot see changes no bit of its result, so that result does not depend on the other rows.
+// With GQA, the query heads of one KV head are packed as rows: row = token * GROUP + head within the group. Keys come
+// in tiles of KEYS positions, which are dealt to the splits in turn, SPLIT_TILES at a time, and merge_splits reduces
+// the splits. A tile that is masked for a row changes no bit of that row's result, so attention is batch-invariant.
 //
 // Both kernels have the grid (KV_HEADS * splits, blocks of rows, sequences). For each token, query head and split they
-// write HEAD_DIM `sums` and two `weights`: a reference score, as a power of two, and the sum of the weights relative to
-// it.
+// write the state of an online softmax: HEAD_DIM `sums`, and two `weights`. Those are a reference score, as a base-2
+// exponent, and the sum of the softmax weights relative to it.
 //
-// Constants: see Attention._launch_attend in attention.py.
+// attention/cuda.py sets the constants.
 #include "kv_cache.cuh"
 
 constexpr int THREADS = 32 * WARPS, GROUP = QUERY_HEADS / KV_HEADS;
@@ -20,21 +20,21 @@ struct Range {
   DEV bool holds(int position) const { return position >= first && position < end; }
 };
 
-// The keys that a span's token attends to.
+// Returns the keys that a span's token attends to, under the causal mask and the sliding window.
 DEV Range seen_from(const Span& span, int token) {
   const int position = span.start + token;
   return {WINDOW ? max(0, position - WINDOW + 1) : 0, CAUSAL ? position + 1 : span.start + span.count};
 }
 
-// One block's part of the work.
+// The query rows and key tiles that one thread block serves.
 struct Assignment {
   Span span;
   int first_token, head, split, splits;
   int first_row, end_row;
   Range wanted;                // the keys that any of its rows sees
-  int first_position, stride;  // of its first tile; and from each SPLIT_TILES of its tiles to the next
+  int first_position, stride;  // where its first tile starts, and the step between its runs of SPLIT_TILES tiles
 
-  // It takes only keys `within` a range of whole tiles.
+  // The block takes only the keys `within` a range of whole tiles.
   DEV Assignment(const Span* spans, int width, int splits, int block_rows, Range within = {0, 0x7fffffff})
       : span(spans[blockIdx.z]), first_token(blockIdx.z * width), head(blockIdx.x % KV_HEADS),
         split(blockIdx.x / KV_HEADS), splits(splits), stride(splits * SPLIT_TILES * KEYS) {
@@ -52,12 +52,12 @@ struct Assignment {
 
   DEV Range seen_by(int row) const { return seen_from(span, row / GROUP); }
 
-  // Whether some of these rows miss some key of a tile.
+  // Tells whether the tile at `position` has a key that is masked for any of the rows first..last.
   DEV bool needs_mask(int first, int last, int position) const {
     return position < seen_by(last).first || position + KEYS > seen_by(first).end;
   }
 
-  // Among [tokens][QUERY_HEADS]. Rows past the end repeat the last.
+  // Returns a row's index in [tokens][QUERY_HEADS]. Rows past the end repeat the last row.
   DEV u64 head_index(int row) const {
     row = min(row, end_row - 1);
     return static_cast<u64>(first_token + row / GROUP) * QUERY_HEADS + head * GROUP + row % GROUP;

@@ -1,26 +1,26 @@
 // FlashDecoding: attention for a few query rows over the paged KV cache, which is dequantised in registers.
 //
 // The products are transposed, scores^T = K Q^T and sums^T = V^T P^T, so that keys and values are the tensor cores' A
-// operand and the block's ROWS query rows are the narrow B operand in shared memory. Each element of the cache is then
+// operand and the block's ROWS query rows are the small B operand in shared memory. Each element of the cache is then
 // decoded once, by the lane that multiplies by it, and rows are padded only to a multiple of 8. A block is four warps.
-// Each scores 16 keys of a tile, and then adds up a quarter of the dimensions over all 64.
+// Each warp scores 16 keys of a tile, and then accumulates a quarter of the dimensions over all 64 keys.
 //
-// A row's scores are thus spread over all warps, so the online softmax is lazy, as in FlashAttention-4: weights are
-// relative to a reference score, which moves only when the row's own scores pass it by MAX_LEAD.
+// A row's scores are thus spread over all warps, so the online softmax rescales lazily, as in FlashAttention-4: weights
+// are relative to a reference score, which moves only when the row's own scores pass it by MAX_LEAD.
 //
-// A tile's keys and then its values pass, as they are stored, through a ring of STAGES stages in shared memory.
-// A product may take its terms in any order, so a lane always decodes one whole chunk of a row.
+// A tile's keys and then its values pass, still quantised, through a cp.async pipeline of STAGES stages in shared
+// memory. A dot product may take its terms in any order, so a lane always decodes one whole chunk of a row.
 #include "attention.cuh"
 
 constexpr int ROW_GROUPS = ROWS / 8;      // of the tensor cores' columns
 constexpr int LANE_DIMS = HEAD_DIM / 32;  // consecutive dimensions of the result that a lane holds
 constexpr int DIM_TILES = LANE_DIMS / 2;  // of 16 dimensions, in a warp
 constexpr int RUNS = HEAD_DIM / 64, RUN_BYTES = 128 * ROWS;
-constexpr float MAX_LEAD = 12.f, NO_SCORE = -1e30f;  // as powers of two
+constexpr float MAX_LEAD = 12.f, NO_SCORE = -1e30f;  // both are base-2 exponents
 static_assert(WARPS == 4 && KEYS == PAGE_TOKENS);
 
-// A tile's keys, or its values, in a stage. Rows are padded so that those which a warp reads together lie in different
-// banks.
+// A tile's keys, or its values, in one pipeline stage. Rows are padded to avoid bank conflicts among those that a warp
+// reads together.
 template <typename Half, int PADDING>
 struct Staged {
   using Rows = typename Half::Rows;
@@ -57,10 +57,11 @@ struct Staged {
 using StagedKeys = Staged<Keys, ceil_div(2 * Keys::Rows::CODE_BYTES, HEAD_DIM) * 16>;
 using StagedValues = Staged<Values, 32>;
 
-// A B operand is ROWS rows of 64 terms, with the 128-byte swizzle. This is where a pair of terms lies.
+// Returns the byte offset of a pair of terms in a B operand, which is ROWS rows of 64 terms with the 128-byte swizzle.
 DEV int place_of_pair(int row, int pair) { return 128 * row + 16 * (pair / 4 ^ row % 8) + 4 * (pair % 4); }
 
-// sums[m] += a[m] times the STEPS steps of 16 terms of `b` from `first_step` on. Warpgroups only start to.
+// Adds to sums[m] the product of a[m] and STEPS steps of 16 terms of `b`, from `first_step` on. With wgmma the product
+// is only issued, and `finish` waits for it.
 template <int M, int STEPS>
 DEV void multiply(float (&sums)[M][ROW_GROUPS][4], const u32 (&a)[M][STEPS][4], const u8* b, int first_step) {
   if constexpr (BY_WARPGROUPS) {
@@ -86,8 +87,8 @@ DEV void finish(float (&sums)[M][ROW_GROUPS][4]) {
   }
 }
 
-// Lane column c decodes chunk 4 k + c of a key, whose pair p the product takes as pair 16 k + 4 p + c. So must the
-// queries lie.
+// Copies the queries to shared memory, permuted to match the keys. Lane column c decodes chunk `4 k + c` of a key, and
+// the product takes that chunk's pair p as pair `16 k + 4 p + c`.
 DEV void stage_queries(u8* to, const bf16* queries, const Assignment& work) {
   constexpr int PASS_ROWS = THREADS / CHUNKS, PASSES = ceil_div(ROWS, PASS_ROWS);
   const int chunk = threadIdx.x % CHUNKS, first_row = threadIdx.x / CHUNKS;
@@ -106,7 +107,7 @@ DEV void stage_queries(u8* to, const bf16* queries, const Assignment& work) {
   }
 }
 
-// scores[0][n][i] is that of the lane's key i / 2 and its row (n, i % 2).
+// scores[0][n][i] is the score of key lane_key(i / 2) for row lane_row(n, i % 2).
 DEV int lane_key(int i) { return 16 * warp_index() + lane_index() / 4 + 8 * i; }
 DEV int lane_row(int n, int i) { return 8 * n + lane_index() % 4 * 2 + i; }
 
@@ -124,9 +125,9 @@ DEV void score_keys(float (&scores)[1][ROW_GROUPS][4], const u8* stage, const u8
   finish(scores);
 }
 
-// Two steps of V^T. Pair j of a step's 8 is its keys j and j + 8, as the scores leave them. Rows g and g + 8 of tile t
-// are the lane's dimensions 2 t and 2 t + 1. Keys outside `wanted` become zeros: they may hold anything, and even a
-// weight of 0 would not cancel a NaN.
+// Dequantises two mma steps of V^T. Pair j of a step's 8 is its keys j and j + 8, which is how the scores leave them.
+// Rows g and g + 8 of tile t are the lane's dimensions 2 t and 2 t + 1. Keys outside `wanted` become zeros: they may
+// hold anything, and even a weight of 0 would not cancel a NaN.
 DEV void decode_values(u32 (&values)[DIM_TILES][2][4], const u8* stage, int first_step, Range wanted) {
   const int first_dim = threadIdx.x / 4 * LANE_DIMS;
   auto my_pair = [&](const Packed<u32, 4>& pairs, int t) {  // a lane of a small head needs only a part of its chunk
@@ -150,7 +151,7 @@ DEV void decode_values(u32 (&values)[DIM_TILES][2][4], const u8* stage, int firs
   }
 }
 
-// Reduces one value for each of the lane's rows over the whole block. A barrier is due before the next call.
+// Reduces one value for each of the lane's rows over the whole block. The block must synchronise before the next call.
 template <typename Combine>
 DEV void reduce_rows(float (&values)[ROW_GROUPS][2], Combine combine) {
   __shared__ Packed<float, WARPS> of_warp[ROWS];
@@ -174,9 +175,9 @@ DEV void reduce_rows(float (&values)[ROW_GROUPS][2], Combine combine) {
 
 // The online softmax of the lane's rows.
 struct Softmax {
-  float sums[DIM_TILES][ROW_GROUPS][4] = {};  // of values times weights
+  float sums[DIM_TILES][ROW_GROUPS][4] = {};  // the accumulator of values times weights
   float reference[ROW_GROUPS][2];             // the scaled score whose weight is 1
-  float weight[ROW_GROUPS][2] = {};           // this lane's share of the weights' sum
+  float weight[ROW_GROUPS][2] = {};           // this lane's part of the weights' sum
 
   DEV Softmax() { UNROLL for (int n = 0; n < ROW_GROUPS; n++) reference[n][0] = reference[n][1] = NO_SCORE; }
 
@@ -190,7 +191,8 @@ struct Softmax {
     return top > MAX_LEAD;
   }
 
-  // The whole block calls this. A row that is not outgrown keeps every bit, whichever other row was.
+  // Raises the reference of each row whose scores passed it by MAX_LEAD. The whole block calls this, but the other rows
+  // keep every bit.
   DEV void rescale(const float (&scores)[ROW_GROUPS][4]) {
     float tops[ROW_GROUPS][2];
     UNROLL for (int n = 0; n < ROW_GROUPS; n++) {
@@ -236,7 +238,7 @@ struct Softmax {
   }
 };
 
-// The ring of stages, which keys and values take in turn. Every thread calls each method.
+// The cp.async pipeline: a ring of stages, which keys and values take in turn. Every thread calls each method.
 struct Ring {
   const KvCache& cache;
   const Assignment& work;
@@ -251,7 +253,8 @@ struct Ring {
 
   DEV u8* page_at(int at) const { return cache.page(work.span.slot, work.head, min(at, work.wanted.end - 1)); }
 
-  // Keys when `turn` is even, and values when it is odd. Returns the stage after the one that it fills: the oldest.
+  // Fetches keys when `turn` is even, and values when it is odd. Returns the oldest stage, which is the one after the
+  // stage that it fills.
   DEV const u8* fetch(int turn) {
     if (position < work.wanted.end) {
       if (turn % 2) StagedValues::fetch(memory + spare * STAGE_BYTES, page);
@@ -281,7 +284,7 @@ KERNEL(THREADS, BLOCKS_TO_FIT) attend(const bf16* queries, const Span* spans, in
   u8* const staged_queries = shared_memory() + (BY_WARPGROUPS ? -shared_address(shared_memory()) % 1024 : 0);
   u8* const tile_weights = staged_queries + RUNS * RUN_BYTES;
   Ring ring(cache, work, tile_weights + RUN_BYTES);
-  // The round's own keys are not there yet, but the first pages can be on their way.
+  // With PDL this runs before the round's own keys are written, but the first pages can already be prefetched into L2.
   for (int line = 128 * threadIdx.x; line < Values::END; line += 128 * THREADS) {
     prefetch(ring.page + line);
     prefetch(ring.next_page + line);

@@ -1,22 +1,25 @@
-// Flash attention for a long chunk of a prompt, where arithmetic is the limit. Each warp has 16 rows.
+// FlashAttention for a long prefill chunk, which is compute-bound. Each warp has 16 query rows.
 //
-// Hundreds of blocks read each key, so the cache is decoded once for all of them, a segment of SEGMENT_KEYS positions
-// at a time. `decode_segment` writes tiles as they will lie in shared memory, and `attend` adds the segment to the
-// results of those before it.
+// Hundreds of blocks read each key, so the KV cache is dequantised once for all of them, a segment of SEGMENT_KEYS
+// positions at a time. `decode_segment` writes tiles as they will lie in shared memory, and `attend` continues the
+// online softmax of the earlier segments over this one.
 //
-// Shared memory has two stages, each a tile of keys and one of values, and then two tiles of queries.
+// Shared memory is double-buffered: it has two stages, each a tile of keys and one of values, and then two tiles of
+// queries. sm_90 uses TMA bulk copies and wgmma, and other cards use cp.async and mma.sync.
 #include "attention.cuh"
 
-// A tile is KEYS rows of bfloat16, one run of 64 dimensions after another. With 64 rows that is ptx.cuh's Swizzled.
+// A tile is KEYS rows of bfloat16, one run of 64 dimensions after another, with the 128-byte swizzle. With 64 rows that
+// is the layout Swizzled in ptx.cuh.
 constexpr int RUNS = HEAD_DIM / 64, RUN_BYTES = 128 * KEYS, TILE_BYTES = RUNS * RUN_BYTES, STAGE_BYTES = 2 * TILE_BYTES;
 static_assert(KEYS == 8 * WARPS && SPLIT_TILES == 1 && (!BY_WARPGROUPS || KEYS == 64));
 
-// A warp's running softmax over 16 rows, and RUNS times 64 dimensions. A lane's half 0 is row g, and half 1 row g + 8.
+// A warp's online softmax over 16 rows and RUNS times 64 dimensions. A lane's half 0 is row g, and its half 1 is row g
+// + 8.
 template <int RUNS>
 struct Softmax {
-  float sums[RUNS][8][4] = {};                    // of values times weights
-  float largest[2] = {-infinity(), -infinity()};  // scaled score so far, which the weights are relative to
-  float weight[2] = {};                           // this lane's share of their sum
+  float sums[RUNS][8][4] = {};                    // the accumulator of values times weights
+  float largest[2] = {-infinity(), -infinity()};  // the running maximum of the scaled scores
+  float weight[2] = {};                           // this lane's part of the weights' sum, relative to that
 
   // Turns scores, which are minus infinity where masked, into weights laid out as the next product takes them.
   template <int STEPS>
@@ -57,12 +60,13 @@ constexpr int PASS_ROWS = 32 / CHUNKS, PASSES = 8 / PASS_ROWS;
 DEV int my_row_in(int pass) { return pass * PASS_ROWS + lane_index() / CHUNKS; }
 DEV int my_chunk() { return lane_index() % CHUNKS; }
 
-// A decoded segment is [KV_HEADS][tiles], each a tile of keys and then one of values.
+// A dequantised segment is [KV_HEADS][tiles], and each entry is a tile of keys and then one of values.
 DEV u32 segment_offset(int head, u32 position) {
   return (head * SEGMENT_KEYS + position % SEGMENT_KEYS) / KEYS * STAGE_BYTES;
 }
 
-// Rows outside `wanted` become zeros: they may hold anything, and even a weight of 0 would not cancel a NaN.
+// Dequantises one tile. Rows outside `wanted` become zeros: they may hold anything, and even a weight of 0 would not
+// cancel a NaN.
 template <typename Half>
 DEV void decode_tile(u8* to, u8* page, int first_position, Range wanted) {
   using Rows = typename Half::Rows;
@@ -79,7 +83,7 @@ DEV void decode_tile(u8* to, u8* page, int first_position, Range wanted) {
   }
 }
 
-// The grid is (tiles, KV_HEADS).
+// Dequantises one segment of the cache to bfloat16. The grid is (tiles, KV_HEADS).
 KERNEL(THREADS) decode_segment(u8* segment, int segment_start, const Span* span, u8* pages, const int* page_table,
                                int table_pitch) {
   release_next();
@@ -92,10 +96,10 @@ KERNEL(THREADS) decode_segment(u8* segment, int segment_start, const Span* span,
   decode_tile<Values>(segment + segment_offset(head, position) + TILE_BYTES, page, position, wanted);
 }
 
-// Brings tiles into the two stages. Every thread calls each method.
+// The double buffer, which TMA bulk copies or cp.async fill. Every thread calls each method.
 struct Stages {
-  static constexpr bool IN_BULK = BY_WARPGROUPS;  // the same cards have both
-  static constexpr int FETCHER = THREADS - 32;    // the thread that starts bulk copies
+  static constexpr bool IN_BULK = BY_WARPGROUPS;  // the same cards have TMA and wgmma
+  static constexpr int FETCHER = THREADS - 32;    // the thread that starts the TMA copies
   u8* memory;
   Arrival* arrivals;
 
@@ -124,7 +128,7 @@ struct Stages {
     }
   }
 
-  // Afterwards this step's stage is whole, and no thread still reads the other.
+  // Waits until this step's stage has arrived, and no thread still reads the other stage.
   DEV void await(int step) const {
     if constexpr (!IN_BULK) await_copies<0>();
     __syncthreads();
@@ -132,10 +136,11 @@ struct Stages {
   }
 };
 
-// A warp's queries. Shared memory's bandwidth is as scarce as the tensor cores, so registers hold what they can.
+// A warp's queries. Shared memory's bandwidth is as scarce as the tensor cores, so registers hold as many dimensions as
+// they can.
 struct Queries {
   static constexpr int HELD_RUNS = RUNS < 2 ? RUNS : 2;
-  const u8* tile;              // that has this warp's rows
+  const u8* tile;              // the tile in shared memory that has this warp's rows
   u32 held[4 * HELD_RUNS][4];  // for each step of 16 dimensions, as `mma` takes them
 
   DEV void load_step(u32 (&a)[4], int k) const {
@@ -144,8 +149,9 @@ struct Queries {
   }
 };
 
-// Adds the weighted values to `sums`, and scores the keys. Warpgroups only start to, and the caller finishes.
-template <int SQUARES>  // RUNS: only a template may discard the branch that does not fit
+// Computes both products of a step: sums += P V, and scores = Q K^T. With wgmma they are only issued, and the caller
+// waits for them.
+template <int SQUARES>  // equals RUNS, but only a template may discard the branch that does not fit
 DEV void multiply(float (&sums)[SQUARES][8][4], const u32 (&weights)[KEYS / 16][4], const u8* values,
                   float (&scores)[KEYS / 8][4], const Queries& queries, const u8* keys) {
   constexpr int HELD_RUNS = Queries::HELD_RUNS;
@@ -185,7 +191,7 @@ DEV void multiply(float (&sums)[SQUARES][8][4], const u32 (&weights)[KEYS / 16][
   }
 }
 
-// Takes up the results of earlier segments, for the lane's rows from `my_row` on.
+// Reloads the online softmax that earlier segments left, for the lane's rows from `my_row` on.
 DEV void resume(Softmax<RUNS>& softmax, const Assignment& work, int my_row, const float* sums, const float* weights) {
   UNROLL for (int h = 0; h < 2; h++) {
     const u64 index = work.result_index(my_row + 8 * h);
@@ -228,8 +234,9 @@ KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width,
   const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // so that the compiler knows that all lanes agree
   const int warp_row = work.first_row + 16 * warp, my_row = warp_row + lane_index() / 4;
 
-  // A step scores one tile's keys and adds up the values of the tile before, so there is one more step than tiles.
-  // The first step's values have weights of 0, and the last step's scores are dropped.
+  // The loop is software-pipelined: a step scores one tile's keys and accumulates the values of the tile before, so
+  // there is one more step than tiles. The first step's values have weights of 0, and the last step's scores are
+  // dropped.
   const int tiles = ceil_div(work.wanted.end - work.first_position, work.stride);
   auto position_of = [&](int tile) { return work.first_position + tile * work.stride; };
   auto decoded = [&](int tile) {
@@ -270,7 +277,8 @@ KERNEL(THREADS, 1) attend(const bf16* all_queries, const Span* spans, int width,
     softmax.weigh(scores, tile_weights);
   };
 
-  // One warpgroup weighs while the other multiplies, so that the tensor cores always have work.
+  // Ping-pong scheduling, as in FlashAttention-3: one warpgroup does its softmax while the other multiplies, so that
+  // the tensor cores always have work.
   const bool weighs_first = BY_WARPGROUPS && warp >= 4;
   UNROLL_BY(1) for (int step = 0; step <= tiles; step++) {
     stages.await(step);

@@ -1,20 +1,23 @@
-// What comes before and after the attention kernel. A warp has one head of one token, and lane l its elements from
-// l * PER_LANE on. Constants: see Attention._edges_program in attention.py.
+// The kernels around attention. Before it come QK norm, RoPE and the write to the KV cache, and after it the split-KV
+// reduction and the output gate. A warp has one head of one token, and lane l has its elements from l * PER_LANE on.
+// attention/cuda.py sets the constants.
 #include "kv_cache.cuh"
 
 constexpr int PER_LANE = HEAD_DIM / 32;
-constexpr int LANES = ROTARY_PAIRS / PER_LANE;  // that hold the first elements of the rotary pairs
+constexpr int LANES = ROTARY_PAIRS / PER_LANE;  // the lanes that hold the first elements of the rotary pairs
 
+// RMSNorm of one head (QK norm).
 DEV void normalise(float (&head)[PER_LANE], const float (&gains)[PER_LANE], float epsilon) {
   const float scale = rsqrtf(warp_sum(dot(head, head)) * (1.f / HEAD_DIM) + epsilon);
   UNROLL for (int i = 0; i < PER_LANE; i++) head[i] *= scale * gains[i];
 }
 
-// Which of a token's three positions turns a pair. Twin of Attention._axes.
+// Interleaved M-RoPE: returns which of a token's three positions (time, height, width) rotates a frequency pair. It
+// must match the reference implementation.
 DEV int axis_of(int pair) { return pair / 3 < (pair % 3 == 1 ? ROW_PAIRS : COLUMN_PAIRS) ? pair % 3 : 0; }
 
-// Rotary embedding: element i < ROTARY_PAIRS turns with element ROTARY_PAIRS + i, and the rest stay.
-// `shifts` are the token's row of RotaryShifts, and are read only if SHIFTED.
+// RoPE in the NeoX layout: element i < ROTARY_PAIRS rotates with element ROTARY_PAIRS + i, and the rest stay as they
+// are. `shifts` are the token's M-RoPE offsets (its row of RotaryShifts), and are read only if SHIFTED.
 DEV void turn(float (&head)[PER_LANE], const float (&speeds)[PER_LANE], int position, const int* shifts) {
   const int lane = lane_index();
   const bool first = lane < LANES;
@@ -27,7 +30,8 @@ DEV void turn(float (&head)[PER_LANE], const float (&speeds)[PER_LANE], int posi
   }
 }
 
-// Norms and turns queries and keys, writes queries [tokens][QUERY_HEADS][HEAD_DIM], and stores keys and values.
+// Applies QK norm and RoPE, writes the queries as [tokens][QUERY_HEADS][HEAD_DIM], and encodes the keys and values into
+// the KV cache.
 KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens, const float* query_gain,
                           const float* key_gain, float epsilon, const float* frequencies, const int* shifts,
                           const int* last_shifts, int max_context, bf16* queries, u8* pages, const int* page_table,
@@ -38,7 +42,8 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
   if (token >= tokens) return await_previous();
   const bool is_query = job % HEADS < QUERY_HEADS, is_value = job % HEADS >= QUERY_HEADS + KV_HEADS;
   const int head = is_query ? job % HEADS : (job % HEADS - QUERY_HEADS) % KV_HEADS;
-  // The weights have pushed all of this out of the caches since the last round, so it is fetched while the matmul runs.
+  // The weights have evicted all of this from the caches since the last round, so it is loaded before the PDL wait,
+  // while the matmul still runs.
   const Span span = spans[token / width];
   float values[PER_LANE], gains[PER_LANE] = {}, speeds[PER_LANE];
   if (key_gain) load(gains, (is_query ? query_gain : key_gain) + element);
@@ -47,11 +52,8 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
   if (index >= span.count) return await_previous();
   u8* page = KvCache{pages, page_table, table_pitch}.page(span.slot, head, position);
   await_previous();
-  input.read(values, token,
-             (is_query   ? QUERY_COLUMN
-              : is_value ? VALUE_COLUMN
-                         : KEY_COLUMN) +
-                 head * HEAD_DIM + element);
+  const int first_column = is_query ? QUERY_COLUMN : is_value ? VALUE_COLUMN : KEY_COLUMN;
+  input.read(values, token, first_column + head * HEAD_DIM + element);
 
   if (is_value) {
     Values::Rows::rotate(values);
@@ -69,8 +71,9 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
   else Keys::Rows::encode(Keys::codes(page, row), Keys::scales(page, row), values);
 }
 
-// Joins the splits' partial softmaxes in order, and applies the gate. Writes [tokens][QUERY_HEADS][HEAD_DIM].
-// HEAD_WARPS warps share out one head's splits. A round has many, and would otherwise wait for memory several times.
+// The split-KV reduction: merges the splits' partial softmaxes in a fixed order, applies the sigmoid output gate, and
+// writes [tokens][QUERY_HEADS][HEAD_DIM]. HEAD_WARPS warps divide one head's splits among them, because a round has
+// many splits and one warp would wait for memory several times.
 KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, Input input, const Span* spans,
                          int width, int tokens, bf16* out) {
   static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");

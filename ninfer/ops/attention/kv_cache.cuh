@@ -1,6 +1,6 @@
-// Where a position's keys and values lie. Twin of KvCache in kv_codec.py.
+// Addressing in the paged KV cache. It must match the layout of KvCache in kv_codec.py.
 
-// The keys, or the values, of one head's page, from byte OFFSET on: all the codes, then all the scales.
+// The keys, or the values, of one head's page. They start at byte OFFSET, with all the codes and then all the scales.
 template <typename Rows_, int OFFSET>
 struct PageHalf {
   using Rows = Rows_;
@@ -13,6 +13,8 @@ struct PageHalf {
 using Keys = PageHalf<key_codec::Rows, 0>;
 using Values = PageHalf<value_codec::Rows, Keys::END>;
 
+// A slot finds its pages through the page table (vLLM's block table). With RING_PAGES, it owns a ring of that many
+// pages for a sliding window.
 struct KvCache {
   u8* pages;
   const int* page_table;

@@ -1,4 +1,4 @@
-// Products with weights that decode to floats. Activations stay float32.
+// The CPU's dot products for weights that dequantise to floats. The activations stay float32.
 typedef FloatBlock Block;
 typedef FloatBlock Operand;  // a block of one token
 
@@ -20,13 +20,13 @@ INLINE void set_lane(Panel* panel, int lane, const float x[BLOCK_COLUMNS]) {
 }
 
 INLINE Floats add_product(Floats sums, const Block* weights, const Operand* x) {
-  Floats own = weights->values[0] * x->values[0];  // apart from `sums`, so that blocks need not wait for each other
+  Floats own = weights->values[0] * x->values[0];  // separate from `sums`, so that blocks form no dependency chain
   UNROLL for (int i = 1; i < VECTORS; i++) own = multiply_add(weights->values[i], x->values[i], own);
   return sums + own;
 }
 
 INLINE void add_panel_products(Floats sums[TILE_ROWS], const Block weights[TILE_ROWS], const Panel* panel) {
-  enum { ROWS = 8 };  // as many sums as two multipliers have in flight
+  enum { ROWS = 8 };  // as many accumulators as two FMA units have in flight
   for (int first = 0; first < TILE_ROWS; first += ROWS) {
     Floats own[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) own[row] = sums[first + row];

@@ -1,4 +1,4 @@
-// silu(gate) * value, for a matmul's result that has the two side by side.
+// SwiGLU on the CPU: silu(gate) * value, from a matmul's result that has the two side by side.
 typedef struct {
   const float* both;  // [tokens, 2, width]
   Count width;

@@ -1,6 +1,6 @@
-// silu(gate) * value, where the matmul has not done it already. Constants: see gated_linear in linear/op.py.
+// SwiGLU, silu(gate) * value, for matmuls that do not fuse it into their epilogue. linear/cuda.py sets the constants.
 
-// Eight columns for each thread: grid (WIDTH / 2048, tokens). Writes [tokens][WIDTH].
+// Writes [tokens][WIDTH]. Each thread has eight columns, and the grid is (WIDTH / 2048, tokens).
 KERNEL(256) gate_values(Input input, bf16* out) {
   release_next();
   await_previous();

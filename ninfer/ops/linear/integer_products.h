@@ -1,18 +1,20 @@
-// Products with weights whose codes are integers. The activations are rounded to 8 bits too, with a scale for each 32
-// columns, and each such half of a block is summed exactly before any float is involved.
+// The CPU's integer dot products (W4A8 to W8A8), for weights whose codes are integers. The activations are quantised to
+// INT8 with a scale for each 32 columns, as in llama.cpp's Q8_0. Each such half of a block is summed exactly before any
+// float is involved.
 typedef IntegerBlock Block;
 
 enum {
   HALF = BLOCK_COLUMNS / 2,
   OFFSET = CODE_BITS < 8 ? 1 << (CODE_BITS - 1) : 0,
-  // How many results of multiply_codes can be added before 16 bits overflow.
-  SAFE_STEPS = CODE_BITS <= 4 ? 8
-  : CODE_BITS == 5            ? 4
-  : CODE_BITS == 6            ? 2
-                              : 1,
+  // This many results of multiply_codes can be added before 16 bits overflow.
+  SAFE_STEPS = (CODE_BITS <= 4   ? 8
+                : CODE_BITS == 5 ? 4
+                : CODE_BITS == 6 ? 2
+                                 : 1),
 };
 
-// A block of one token, lane for lane as a Block. `corrections` undo the weights' OFFSET, and are already scaled.
+// A block of one token's activations, in the same lane order as a Block. `corrections` undo the weights' OFFSET, and
+// are already scaled.
 typedef struct {
   Bytes codes[2];
   Floats scales, corrections;
@@ -30,7 +32,8 @@ INLINE Shorts multiply_codes(Bytes weights, Bytes x) {
   return OFFSET ? multiply_bytes(weights, x) : multiply_signed_bytes(weights, x);
 }
 
-// NaN and infinity reach the scale, and through it every product.
+// Quantises 32 activations to INT8 and returns their scale. NaN and infinity reach the scale, and through it every
+// product.
 INLINE float round_half(int32_t codes[HALF], const float x[HALF]) {
   const float peak = peak_of(x, HALF);
   const float reciprocal = peak > 1e-30f ? 127.f / peak : 0.f;
@@ -54,7 +57,7 @@ INLINE Operand make_operand(const float x[BLOCK_COLUMNS]) {
   return operand;
 }
 
-// Four neighbouring codes. Steps 0..7 go through one half of a block.
+// Returns four neighbouring codes. Steps 0..7 go through one half of a block.
 INLINE int32_t four_codes(const Bytes codes[2], int half, int step) {
   int32_t four;
   memcpy(&four, (const u8*)&codes[step / 4] + 16 * half + 4 * (step % 4), sizeof four);

@@ -1,8 +1,9 @@
-// Products of activations and a matrix in one format, straight from its planes. The format's fragment comes first.
+// The CPU's matmuls, which read a matrix in one format straight from its planes. The format's fragment is compiled in
+// front of this file.
 //
-// A round is limited by memory: it reads each row once, in order, for all its live tokens. A prefill is limited by
-// arithmetic: it decodes a block of a tile once for many tokens, which lie in the lanes. In both, the order of a
-// token's sums follows from the number of columns alone.
+// A round is memory-bound, so it is a GEMV: it reads each row once, in order, for all its live tokens. Prefill is
+// compute-bound, so it is a GEMM: it decodes a block of a tile once for many tokens, which lie in the SIMD lanes. Both
+// are batch-invariant, because the order of a token's sums follows from the number of columns alone.
 #include "../../weights/cpu_matrix.h"
 
 #ifdef INTEGER_CODES
@@ -14,7 +15,7 @@
 _Static_assert(sizeof(Operand) <= sizeof(FloatBlock) && sizeof(Panel) <= LANES * sizeof(FloatBlock),
                "linear/cpu.py gives prepared activations the room of float32");
 
-// A token's block of activations: where it lies or, if the row ends within it, in `padded`.
+// Returns a token's block of activations. If the row ends within the block, this is a zero-padded copy in `padded`.
 INLINE const float* block_of(const float* row, Count columns, Count block, float padded[BLOCK_COLUMNS]) {
   const Count left = columns - block * BLOCK_COLUMNS;
   if (left >= BLOCK_COLUMNS) return row + block * BLOCK_COLUMNS;
@@ -38,7 +39,7 @@ typedef struct {
   Count width;
 } Product;
 
-// Rounds
+// ---- Rounds (GEMV)
 
 // A core reads a fifth faster from four distant places than from one.
 enum { STREAMS = 4, TOKENS_AT_ONCE = 4, PREFETCH_BYTES = 512 };
@@ -83,7 +84,7 @@ static void multiply_run(const Tile* tiles, Count first, Count end, Count blocks
       const Tile* tile = tiles + index / TILE_ROWS;
       rows[stream] = row_of(tile, index % TILE_ROWS);
       places[stream] = tile->first_row + MIN(index % TILE_ROWS, tile->rows - 1);
-      // The other planes are narrow, so their next rows are asked for whole.
+      // The other planes have few bytes in a row, so their next rows are prefetched whole.
       prefetch(rows[stream].planes[1] + 2 * tile->pitches[1], blocks * PLANE_1_BYTES);
       prefetch(rows[stream].planes[2] + 2 * tile->pitches[2], blocks * PLANE_2_BYTES);
     }
@@ -128,7 +129,7 @@ typedef struct {
   Count pairs_per_operand, slices;
 } ExpertProduct;
 
-// A task is one of `slices` shares of an expert's rows.
+// The MoE grouped matmul. An expert's rows are cut into `slices` parts, and a task is one part.
 KERNEL multiply_experts(const ExpertProduct* a, Count first, Count end) {
   const Count blocks = blocks_in(a->columns);
   for (Count task = first; task < end; task++) {
@@ -148,9 +149,9 @@ KERNEL multiply_experts(const ExpertProduct* a, Count first, Count end) {
   }
 }
 
-// Prefill
+// ---- Prefill (GEMM)
 
-enum { PANELS_AT_ONCE = 32 };  // their sums take half of a first-level cache
+enum { PANELS_AT_ONCE = 32 };  // their sums take half of an L1 cache
 
 // A task is a panel. Lanes beyond the last token repeat that one.
 KERNEL prepare_panels(const Preparation* a, Count first, Count end) {
@@ -164,7 +165,7 @@ KERNEL prepare_panels(const Preparation* a, Count first, Count end) {
       }
 }
 
-// A share of the rows that follow a tile in memory. All blocks' shares together make a tile.
+// Prefetches a part of the rows that follow a tile in memory. The parts of all blocks together make one tile.
 INLINE void prefetch_next_tile(const Tile* tile, Count block) {
   const Count bytes[MAX_PLANES] = {PLANE_0_BYTES, PLANE_1_BYTES, PLANE_2_BYTES};
   UNROLL for (int plane = 0; plane < MAX_PLANES; plane++) {
@@ -172,7 +173,7 @@ INLINE void prefetch_next_tile(const Tile* tile, Count block) {
   }
 }
 
-// Not inlined, so that the weights are broadcast from memory, which takes no arithmetic unit.
+// This is not inlined, so that the weights are broadcast from memory, which takes no arithmetic unit.
 __attribute__((noinline)) static void add_panels(Floats (*restrict sums)[TILE_ROWS], const Block* weights,
                                                  const Panel* panels, Count count) {
   for (Count panel = 0; panel < count; panel++) add_panel_products(sums[panel], weights, panels + panel);
@@ -201,7 +202,7 @@ KERNEL multiply_prefill(const Product* a, Count first, Count end) {
     }
 }
 
-// Whole rows
+// ---- The embedding lookup
 
 typedef struct {
   const Tile* tiles;  // of a matrix of one part

@@ -1,8 +1,8 @@
-// The decode matmul. Constants: see _specialise in linear/op.py.
+// The kernel of the decode matmul, a weight-only split-K matmul for a few tokens. linear/cuda.py sets the constants.
 #include "matmul.cuh"
 
-// Grid (blocks of all shares, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and has `squares` if it is
-// DeferredNorm. `ahead` is some lines of 128 bytes that the next matmul will want.
+// The grid is (blocks of all BlockRanges, SPLITS, tokens / TOKENS). x is [tokens][COLUMNS], and comes with `squares` if
+// its RMSNorm is deferred. `ahead` points to `lines_ahead` lines of 128 bytes that the next matmul will read.
 KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const float* squares, float epsilon, int tokens,
                                       void* out, const u8* ahead, int lines_ahead) {
   release_next();
@@ -22,7 +22,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) linear(const u8* matrix, const bf16* x, const flo
     const float token_scale = threadIdx.x < tokens ? scales.norm_scale(threadIdx.x, epsilon) : 0.f;
     block.write(out, row_of, BlockRange::Weights::FIRST_TILE + first_tile, token_scale);
   });
-  // Memory would otherwise stand idle from when the first blocks end until the next matmul starts.
+  // Prefetch the next matmul's first weights into L2. Memory would otherwise be idle from when the first blocks end
+  // until that matmul starts.
   const int thread = (blockIdx.y * gridDim.x + blockIdx.x) * THREADS + threadIdx.x;
   UNROLL_BY(1) for (int line = thread; line < lines_ahead; line += gridDim.x * SPLITS * THREADS) {
     prefetch(ahead + 128 * line);

@@ -1,22 +1,24 @@
-// One block of a matmul of a few tokens and packed weights, at the speed that the weights can be read.
+// One thread block of the decode matmul: a weight-only (W4A16 and the like) split-K matmul for a few tokens, which is
+// bound by the bandwidth of reading the weights.
 //
-// A block owns some tiles of 16 rows, and of each the records whose index is its split modulo SPLITS, so that all
-// blocks sweep memory together. It streams those, and the same columns of the tokens, through a ring of STAGES stages
-// in shared memory. A stage is STAGE_RECORDS records of each tile. Even warps take a record's first slice and odd warps
-// its second, and decode it into registers as the A operand of the tensor cores; the tokens are B. Of the constants,
-// only SPLITS changes a token's sums.
+// A block owns some tiles of 16 rows. Of each tile it takes the records whose index modulo SPLITS is its split, so that
+// all blocks sweep memory together. It streams those, and the same columns of the tokens, through a cp.async pipeline
+// of STAGES stages in shared memory. A stage is STAGE_RECORDS records of each tile. Even warps take a record's first
+// slice and odd warps its second, and dequantise it into registers as the A operand of mma.sync; the tokens are B. Of
+// the constants, only SPLITS changes a token's sums, which keeps the matmul batch-invariant.
 //
-// Constants: see Tiling.constants in tiling.py.
+// Tiling.constants in tiling.py sets the constants.
 #include "sum_scales.cuh"
 
 constexpr int THREADS = 64 * ROW_WARPS;
-constexpr int TOKEN_GROUPS = ceil_div(TOKENS, 8);  // of the tensor cores, where a mere four tokens stand twice
+constexpr int TOKEN_GROUPS = ceil_div(TOKENS, 8);  // an mma takes 8 tokens, and a block of only 4 repeats them
 constexpr int STEPS = RECORDS / SPLITS / STAGE_RECORDS;
 constexpr int TOKEN_BYTES = 2 * RECORD_COLUMNS;  // of one record index
 static_assert(STEPS * SPLITS * STAGE_RECORDS == RECORDS, "uneven splits");
 
-// Where 16 bytes of a token lie in a stage. Eight tokens' equal chunks must be in different banks, and padding the rows
-// would not do: a copy is far slower when a line of 128 bytes in global memory is not one line in shared memory too.
+// An XOR swizzle gives the place of 16 bytes of a token in a stage, so that eight tokens' equal chunks lie in different
+// banks. Padding the rows would not do: cp.async is far slower when a line of 128 bytes in global memory is not one
+// line in shared memory too.
 DEV int place_of_chunk(int token, int chunk) { return token * TOKEN_BYTES + 16 * (chunk ^ token % 8); }
 
 template <typename BlockRange>
@@ -30,15 +32,16 @@ struct Block {
   static constexpr int SUM_PITCH = TILES * TILE_ROWS + 4;
 
   const u8* matrix;
-  int tokens;  // that this block serves
+  int tokens;  // how many this block serves
   int first_tile;
-  int warp;  // through a shuffle, so that the compiler knows it is the same in all lanes
+  int warp;  // read through a shuffle, so that the compiler knows it is the same in all lanes
   float sums[WARP_TILES][TOKEN_GROUPS][4];
 
   static constexpr int CHUNKS = RECORD_COLUMNS / 8;  // of 16 bytes, in one token's part of a record
   static constexpr int PASS_TOKENS = THREADS / CHUNKS, PASSES = ceil_div(TOKENS, PASS_TOKENS);
 
-  // What this thread copies next. Each fetch moves these on by a record, so the loop works out no addresses.
+  // These point at what this thread copies next. Each fetch advances them by a record, so the main loop computes no
+  // addresses.
   const u8* next_weights;
   const bf16* next_tokens;
   int next_column, token_offsets[PASSES];
@@ -65,7 +68,8 @@ struct Block {
     }
   }
 
-  // Rows of absent tokens stay as they are: each token has its own column of the tensor cores' result.
+  // The rows of absent tokens are left as they are, which is safe because each token has its own column of the mma's
+  // result.
   DEV void fetch_tokens(u8* stage) {
     const int token = threadIdx.x / CHUNKS;
     UNROLL for (int record = 0; record < STAGE_RECORDS; record++) {
@@ -82,7 +86,7 @@ struct Block {
     }
   }
 
-  // The m-th tile of this warp, within the block. Some warps have fewer than WARP_TILES.
+  // Returns this warp's m-th tile, counted within the block. Some warps have fewer than WARP_TILES.
   DEV int warp_tile(int m) const { return m * ROW_WARPS + warp / 2; }
   DEV bool has_tile(int m) const { return (m + 1) * ROW_WARPS <= TILES || warp_tile(m) < TILES; }
 
@@ -119,14 +123,16 @@ struct Block {
     }
   }
 
-  // Calls after_wait() when earlier kernels' results may be read. Copies that it starts are part of the first stage.
+  // The main loop. It calls after_wait() after the PDL wait, when earlier kernels' results may be read. Copies that
+  // after_wait() starts are part of the first stage.
   template <int EARLY = EARLY_STAGES, typename AfterWait>
   DEV void multiply(AfterWait after_wait) {
     u8* const ring = shared_memory();
     if (Format::ROW_SCALES)
       SumScales::of_block().fetch_rows(Weights::row_scales(matrix) + first_tile * TILE_ROWS, TILES * TILE_ROWS);
-    // Weights do not depend on earlier kernels, so EARLY stages are fetched while those finish. They all belong to the
-    // first group of copies, and so hold up the first step: a kernel that does not start early is better off with none.
+    // Weights do not depend on earlier kernels, so with PDL, EARLY stages of them are fetched while those finish. They
+    // all belong to the first cp.async group and so delay the first step: a kernel that does not start early is better
+    // off with none.
     UNROLL for (int step = 0; step < EARLY && step < STEPS; step++) fetch_weights(ring + step * STAGE_BYTES);
     await_previous();
     UNROLL for (int step = 0; step < STAGES - 1; step++) {
@@ -152,9 +158,9 @@ struct Block {
     }
   }
 
-  // Adds up the even and the odd warps, through shared memory. The block's tiles are those from `out_tile` on of
-  // row row_of(t) of `out`: float [SPLITS][ROWS], or for a paired matrix silu(gate) * value as bfloat16 [GATED_WIDTH].
-  // Thread t gives `token_scale` for token t.
+  // The epilogue adds up the even and the odd warps through shared memory, and applies the scales. The block's tiles
+  // are those from `out_tile` on of row row_of(t) of `out`. That row is split-K partial sums, float [SPLITS][ROWS], or
+  // for a paired matrix the fused SwiGLU, bfloat16 [GATED_WIDTH]. Thread t gives `token_scale` for token t.
   template <typename RowOf>
   DEV void write(void* out, RowOf row_of, int out_tile, float token_scale) const {
     SumScales& scales = SumScales::of_block();

@@ -1,7 +1,7 @@
 // The last step of a deferred RMSNorm (deferred_norm.py), which a matmul applies to its sums in the epilogue.
 
-// One over a token's root mean square, from its SQUARE_PARTS sums of squares. Without any, the input is already
-// normalised and the result is 1.
+// Returns one over a token's root mean square, from its SQUARE_PARTS sums of squares. If there are none, the input is
+// already normalised and the result is 1.
 DEV float inverse_rms(const Packed<float, 4>* squares, float epsilon) {
   if constexpr (SQUARE_PARTS == 0) return 1.f;
   float sums[4] = {};

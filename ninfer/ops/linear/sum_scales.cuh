@@ -1,10 +1,9 @@
 #include "norm_scale.cuh"
 
-// What a block of the decode matmul multiplies its sums by. They are fetched with its first stage and used at its end,
-// so that it never waits for them. Constants: as for matmul.cuh.
+// The scales that the decode matmul's epilogue applies: each row's scale, and each token's deferred RMSNorm. They are
+// fetched with the first pipeline stage, so the epilogue never waits for them. The constants are those of matmul.cuh.
 struct SumScales {
-  static constexpr int PIECES =
-      SQUARE_PARTS / 4;  // of 16 bytes; none unless the input is DeferredNorm (deferred_norm.py)
+  static constexpr int PIECES = SQUARE_PARTS / 4;  // pieces of 16 bytes; 0 unless the input is a DeferredNorm
 
   alignas(16) float of_row[MOST_TILES * TILE_ROWS];  // if the format has row scales
   float of_token[TOKENS];

@@ -1,10 +1,10 @@
-// Packed weights back to plain numbers: whole matrices for prefill, and single rows for the embedding.
-// Constants: see Layout.constants in matrix.py.
+// Dequantisation kernels: whole matrices for prefill's cuBLASLt GEMM, and single rows for the embedding lookup.
+// Layout.constants in weights/matrix.py sets the constants.
 #include "unpack.cuh"
 
-// One warp for each slice: grid (slices / 8, tiles). Writes [rows][COLUMNS].
+// Writes the matrix as bfloat16 [rows][COLUMNS]. Each warp has one slice, and the grid is (slices / 8, tiles).
 KERNEL(256) dequantize(const u8* matrix, bf16* out) {
-  // Lanes hold 4 bytes here and there. Going through shared memory lets them store whole lines.
+  // Each lane holds scattered pieces of 4 bytes. Staging them in shared memory coalesces the stores into whole lines.
   __shared__ uint4 staged[8][TILE_ROWS][SLICE_COLUMNS / 8 + 1];
   await_previous();
   const int slice = blockIdx.x * 8 + warp_index(), tile = blockIdx.y;
@@ -21,7 +21,8 @@ KERNEL(256) dequantize(const u8* matrix, bf16* out) {
   }
 }
 
-// One warp for each slice: grid (tokens, slices / 8). Writes [tokens][COLUMNS]; padding gets token 0.
+// The embedding lookup writes [tokens][COLUMNS], and gives padding the row of token 0. Each warp has one slice, and the
+// grid is (tokens, slices / 8).
 KERNEL(256) embed(const u8* matrix, const Span* spans, int width, const int* history, int max_context, int shift,
                   int filler, float* out) {
   release_next();

@@ -1,4 +1,4 @@
-// Reads a packed matrix. Constants: see Layout.constants in matrix.py.
+// Dequantises slices of a packed matrix. Layout.constants in weights/matrix.py sets the constants.
 
 // Calls use(i, first, second) with the two weights of each pair that this lane holds of one slice of one tile.
 template <typename Use>

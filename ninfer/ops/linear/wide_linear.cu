@@ -1,8 +1,10 @@
-// The matmul of wide rounds and short chunks. Constants: see _specialise in linear/op.py.
+// The kernel of the fused weight-only matmul, for wide rounds and short prefill chunks. linear/cuda.py sets the
+// constants.
 #include "wide_matmul.cuh"
 
-// Grid (tokens / TOKENS, blocks of all shares, SPLITS): blocks with the same weights run together and share them in L2.
-// x is [tokens][COLUMNS], and has `squares` if its norm is deferred. `out` has a row for each token and split.
+// The grid is (tokens / TOKENS, blocks of all BlockRanges, SPLITS), so blocks with the same weights run together and
+// find them in L2. x is [tokens][COLUMNS], and comes with `squares` if its RMSNorm is deferred. `out` has a row for
+// each token and split.
 KERNEL(THREADS, BLOCKS_TO_FIT) wide_linear(const u8* matrix, const bf16* x, const float* squares, float epsilon,
                                            int tokens, Output* out) {
   __shared__ float token_scales[TOKENS];

@@ -1,24 +1,26 @@
-// One block of the fused weight-only matmul (W4A16 and the like) for tens to hundreds of tokens, where arithmetic
-// matters as much as reading the weights. Constants: see WideTiling in wide_tiling.py.
+// One thread block of the fused weight-only matmul (W4A16 and the like) for tens to hundreds of tokens, where
+// arithmetic matters as much as reading the weights. WideTiling in wide_tiling.py sets the constants.
 //
-// A block has TOKENS tokens and a few tiles of 16 rows, WARP_TILES for each warp. It streams one record index at a
-// time, the tokens' columns and the tiles' weights, through a ring of STAGES stages in shared memory. Weights are
-// decoded into registers as the A operand, and the tokens are B, for mma.sync or, on Hopper, for wgmma.
+// A block has TOKENS tokens and a few tiles of 16 rows, WARP_TILES for each warp. It streams the tokens' columns and
+// the tiles' weights, one record index at a time, through a cp.async pipeline of STAGES stages in shared memory.
+// Weights are dequantised into registers as the A operand, and the tokens are B, for mma.sync or, on Hopper, for wgmma.
 //
 // In a round, a token's sums have the same bits as in matmul.cuh, which keeps it batch-invariant: even and odd slices
-// are added up apart, and a group's scale is applied to its float32 sum. Prefill is free of that, so its weights are
-// PRESCALED: multiplied by their scales as they are decoded, which leaves the registers for twice as many tokens.
+// are accumulated separately, and a group's scale is applied to its float32 sum. Prefill need not match those bits, so
+// its weights are PRESCALED: multiplied by their scales as they are decoded, which frees registers for twice as many
+// tokens.
 #include "norm_scale.cuh"
 
 constexpr int THREADS = 32 * WARPS, STEPS = RECORDS / SPLITS;
-// A warp has SETS of sums for each tile: of the even and the odd slices, or if PRESCALED, of SET_TOKENS tokens each.
-constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS,
-              TOKEN_GROUPS = SET_TOKENS / 8;
+// A warp has SETS sets of accumulators for each tile: one each for the even and the odd slices or, if PRESCALED, one
+// for every SET_TOKENS tokens.
+constexpr int SETS = PRESCALED ? TOKENS / 64 : 2, SET_TOKENS = PRESCALED ? TOKENS / SETS : TOKENS;
+constexpr int TOKEN_GROUPS = SET_TOKENS / 8;
 constexpr int SLICE_BYTES = 2 * SLICE_COLUMNS * TOKENS;  // of the tokens; a stage has two slices, then the weights
 static_assert(TOKENS <= THREADS && STEPS * SPLITS == RECORDS && WARPS % 4 == 0 &&
               (PRESCALED || (BY_WARPGROUPS && WARP_TILES == 1)));
 
-// Where 16 bytes of a token lie in a slice: the 128-byte swizzle, ptx.cuh's Swizzled.
+// Returns the place of 16 bytes of a token in a slice, under the 128-byte swizzle (Swizzled in ptx.cuh).
 DEV int place_of_chunk(int token, int chunk) { return 128 * token + 16 * (chunk ^ token % 8); }
 
 template <typename BlockRange>
@@ -33,11 +35,12 @@ struct Block {
   static_assert(2 * SLICE_BYTES + WEIGHT_BYTES <= STAGE_BYTES);
 
   u8* ring;
-  int tokens;  // that this block serves
-  int warp;    // through a shuffle, so that the compiler knows it is the same in all lanes
+  int tokens;  // how many this block serves
+  int warp;    // read through a shuffle, so that the compiler knows it is the same in all lanes
   float sums[SETS][WARP_TILES][TOKEN_GROUPS][4] = {};
 
-  // What this thread copies next. Each fetch moves these on by a record, so the loop works out no addresses.
+  // These point at what this thread copies next. Each fetch advances them by a record, so the main loop computes no
+  // addresses.
   const u8* next_weights;
   const bf16* next_tokens;
   int next_column, token_offsets[ceil_div(TOKENS, PASS_TOKENS)];
@@ -64,7 +67,8 @@ struct Block {
     next_weights += SPLITS * Weights::PITCH;
   }
 
-  // Rows of absent tokens stay as they are: each token has its own column of the tensor cores' result.
+  // The rows of absent tokens are left as they are, which is safe because each token has its own column of the mma's
+  // result.
   DEV void fetch_tokens(u8* stage) {
     const int token = threadIdx.x / 16, chunk = threadIdx.x % 16;
     u8* const to = stage + chunk / 8 * SLICE_BYTES + place_of_chunk(token, chunk % 8);
@@ -78,7 +82,8 @@ struct Block {
     next_column += SPLITS * RECORD_COLUMNS;
   }
 
-  // The m-th tile of this warp, within the block. A warp that has none repeats the last, and its sums are dropped.
+  // Returns this warp's m-th tile, counted within the block. A warp that has none repeats the last tile, and its sums
+  // are dropped.
   DEV int warp_tile(int m) const { return m * WARPS + warp; }
 
   DEV void decode(Decoded (&slices)[WARP_TILES], const u8* stage, int index) const {
@@ -153,7 +158,7 @@ struct Block {
     }
   }
 
-  // Afterwards all but the newest PENDING stages have arrived for every thread.
+  // Waits until all but the newest PENDING stages have arrived for every thread.
   template <int PENDING>
   DEV void await_stages() const {
     await_copies<PENDING>();
@@ -161,7 +166,7 @@ struct Block {
     __syncthreads();
   }
 
-  // The main loop. Calls after_wait() when earlier kernels' results may be read.
+  // The main loop. It calls after_wait() after the PDL wait, when earlier kernels' results may be read.
   template <typename AfterWait>
   DEV void multiply(AfterWait after_wait) {
     // Weights do not depend on earlier kernels, so with PDL some are fetched while those finish.
@@ -211,8 +216,9 @@ struct Block {
     }
   }
 
-  // The epilogue, which transposes through shared memory. The block's tiles are those from `first_tile` on of its
-  // segment, and from `out_tile` on of row row_of(t) of `out`: [ROWS], or for a paired matrix SwiGLU [GATED_WIDTH].
+  // The epilogue applies the scales and transposes through shared memory. The block's tiles are those from `first_tile`
+  // on of its segment, and from `out_tile` on of row row_of(t) of `out`. That row is [ROWS], or for a paired matrix the
+  // fused SwiGLU [GATED_WIDTH].
   template <typename RowOf>
   DEV void write(Output* out, RowOf row_of, int out_tile, const u8* matrix, int first_tile,
                  const float* token_scales) const {

@@ -1,11 +1,11 @@
-// The grouped matmul of an MoE layer for a few tokens: each block multiplies one group's tokens by some rows of that
-// group's expert, which has ROWS. The first blocks serve the shared expert, if there is one, so that it needs no launch
-// of its own. Constants: see _specialise in moe/op.py.
+// The MoE grouped GEMM for a few tokens. Each block multiplies one group's tokens by some rows of that group's expert,
+// which has ROWS rows. The first blocks serve the shared expert, if there is one, so that it needs no launch of its
+// own. moe/cuda.py sets the constants.
 #include "grouping.cuh"
 #include "../linear/matmul.cuh"
 
-// The pairs of token and expert that a block serves. Down finds them before its wait, so it must not read them from
-// this multiprocessor's cache of an earlier layer's.
+// The (token, expert) pairs that a block serves. The down projection looks them up before its PDL wait, so the reads
+// are volatile: this multiprocessor's L1 cache may still hold an earlier layer's routing.
 struct Pairs {
   Group group;
   const int* order;
@@ -23,7 +23,7 @@ struct Pairs {
     }
   }
 
-  // The row that the block's token has between the two matmuls.
+  // Returns the row that the block's token has in the buffer between the two matmuls.
   DEV int place(int token) const {
     token = min(token, group.count - 1);
     if constexpr (GROUPED) return group.first + token;
@@ -35,7 +35,8 @@ struct Pairs {
   DEV int pair(int token) const { return GROUPED ? order[place(token)] : place(token); }
 };
 
-// Rows `tile` x 16 on of an expert whose tiles start at `first_tile`. The other arguments are as in matmul.cuh.
+// Multiplies by the rows from `tile` x 16 on of an expert whose tiles start at `first_tile`. The other arguments are as
+// in matmul.cuh.
 template <typename BlockRange, int EARLY, typename InputRow, typename OutputRow, typename Weight>
 DEV void multiply_expert(const u8* matrix, int first_tile, int tile, const bf16* x, const float* squares, float epsilon,
                          int tokens, InputRow input_row, void* out, OutputRow output_row, Weight weight_of) {
@@ -50,9 +51,10 @@ DEV void multiply_expert(const u8* matrix, int first_tile, int tile, const bf16*
   block.write(out, output_row, tile, token_scale);
 }
 
-// The grid has Shared::BLOCKS for each TOKENS tokens, and then Routed::BLOCKS for each group. Gate and up read a row
-// for each token, and write one for each pair and then one for each token. Down reads those, and writes each, times its
-// weight, among the `out_rows` of its token.
+// The grid has Shared::BLOCKS for each TOKENS tokens, and then Routed::BLOCKS for each group. The gate and up
+// projection reads a row for each token, and writes its SwiGLU as a row for each pair and then one for each token. The
+// down projection reads those rows, and writes each result, times its routing weight, among the `out_rows` of its
+// token.
 KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_matrix, const bf16* x,
                                              const float* squares, float epsilon, int tokens, const Group* groups,
                                              const int* order, const int* choices, const float* weights,
@@ -70,8 +72,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) expert_linear(const u8* matrix, const u8* shared_
                                                    [&](int token) { return shared_weights[first + token]; });
     }
   }
-  // Each kernel lets the next one start only once the routing is there. So down can read it, and fetch its weights,
-  // while gate and up still run.
+  // With PDL, each kernel releases the next one only once the routing is written. So the down projection can read the
+  // routing, and fetch its weights, while gate and up still run.
   if (GATED_WIDTH) await_previous();
   release_next();
   const Pairs mine(index / Routed::BLOCKS, tokens * PER_TOKEN, groups, order, choices);

@@ -1,7 +1,8 @@
-// Sorts pairs of token and expert by expert, and cuts them into groups. See expert_mlps in moe/op.py.
+// Prepares the MoE grouped GEMM: sorts the (token, expert) pairs by expert, and cuts them into groups. See expert_mlps
+// in moe/op.py.
 #include "grouping.cuh"
 
-// The sum of `value` over the threads before this one.
+// An exclusive prefix sum over the block: returns the sum of `value` over the threads before this one.
 DEV int sum_before(int value) {
   __shared__ int of_warp[32];
   int sum = value;
@@ -15,8 +16,8 @@ DEV int sum_before(int value) {
   return sum - value + warp_sum(lane_index() < warp_index() ? of_warp[lane_index()] : 0);
 }
 
-// Calls visit(pair, expert) for each pair that has one. Loads go ahead of the visits, so that memory is seldom waited
-// for.
+// Calls visit(pair, expert) for each pair that has an expert. The loads are issued ahead of the visits, to hide their
+// latency.
 template <typename Visit>
 DEV void each_pair(const int* choices, int pairs, Visit visit) {
   constexpr int IN_FLIGHT = 8;
@@ -31,9 +32,9 @@ DEV void each_pair(const int* choices, int pairs, Visit visit) {
   }
 }
 
-// A counting sort, with a thread for each expert. Every block counts all pairs, and places those of its own experts,
-// since scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come in no fixed
-// order, which changes no pair's result. Groups that are not needed get a count of 0.
+// This is a counting sort, with a thread for each expert. Every block counts all pairs, but places only those of its
+// own experts, since scattered writes are the slow part. The number of blocks is a power of two. An expert's pairs come
+// in no fixed order, which changes no pair's result. Groups that are not needed get a count of 0.
 KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_size, int most_groups, Group* groups,
                          int* order) {
   __shared__ int places[1024];

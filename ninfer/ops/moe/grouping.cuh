@@ -1,4 +1,5 @@
-// Some pairs of token and expert that share their expert: places first..first + count of the order by expert.
+// One group of the MoE grouped GEMM: (token, expert) pairs that have the same expert. They are the places first..first
+// + count of the order sorted by expert.
 struct alignas(16) Group {
   int expert, first, count;
 };

@@ -1,7 +1,8 @@
-// Weighs the output of a shared expert that had matmuls of its own. Constants: see _run_shared in moe/op.py.
+// Multiplies an MoE shared expert's output by its gate, when that expert ran as matmuls of its own. moe/cuda.py sets
+// the constants.
 
-// Eight features for each thread: grid (tokens, FEATURES / 2048). A token's row of `out` is `pitch` after the one
-// before.
+// Each thread has eight features, and the grid is (tokens, FEATURES / 2048). The tokens' rows of `out` lie `pitch`
+// apart.
 KERNEL(256) weigh_shared(Input input, const float* weights, Output* out, int pitch) {
   release_next();
   await_previous();

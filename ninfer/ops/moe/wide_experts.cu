@@ -1,5 +1,5 @@
-// The grouped matmul of an MoE layer in prefill, where an expert has tens to hundreds of tokens. Rows and arguments are
-// as in experts.cu. Constants: see _specialise in moe/op.py.
+// The MoE grouped GEMM for prefill, where an expert has tens to hundreds of tokens. The rows and arguments are as in
+// experts.cu. moe/cuda.py sets the constants.
 #include "grouping.cuh"
 #include "../linear/wide_matmul.cuh"
 
@@ -15,8 +15,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) wide_expert_linear(const u8* matrix, const bf16* 
   if (group.count == 0) return;
   auto place = [&](int token) { return group.first + min(token, group.count - 1); };
   auto input_row = [&](int token) { return GATED_WIDTH ? order[place(token)] / PER_TOKEN : place(token); };
-  const int tile = blockIdx.x % Routed::BLOCKS * Routed::BLOCK_TILES,
-            first_tile = group.expert * (ROWS / TILE_ROWS) + tile;
+  const int tile = blockIdx.x % Routed::BLOCKS * Routed::BLOCK_TILES;
+  const int first_tile = group.expert * (ROWS / TILE_ROWS) + tile;
   Block<Routed> block(matrix, x, input_row, group.count, first_tile, 0);
   block.multiply([&] {
     if (threadIdx.x >= group.count) return;

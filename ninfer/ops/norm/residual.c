@@ -1,4 +1,4 @@
-// Adds a projection to the residual stream, and normalises the sum. See norm/op.py.
+// Fused residual add and RMSNorm on the CPU. norm/op.py describes the op.
 typedef struct {
   float* stream;  // [tokens, features]
   Count features, started;
@@ -8,7 +8,7 @@ typedef struct {
   double epsilon;
   float* normed;
   Count normed_pitch;
-  float* copy;  // of the stream; may be NULL
+  float* copy;  // gets the stream before the norm; may be NULL
   Count copy_pitch;
 } Addition;
 

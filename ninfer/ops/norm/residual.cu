@@ -1,7 +1,8 @@
-// Adds a projection to the residual stream and normalises it. Constants: see Residual.normed in norm/op.py.
+// Fused residual add and RMSNorm, which also reduces the update's split-K partial sums. norm/cuda.py sets the
+// constants.
 
-// One block for each token; each thread has four features in each of PASSES passes. Unless `started`, the stream
-// begins with this update. `copy`, if given, gets the stream before the norm.
+// Each block has one token, and each thread has four features in each of PASSES passes. Unless `started`, the residual
+// stream begins with this update. `copy`, if given, gets the stream before the norm.
 KERNEL(THREADS) add_and_norm(float* stream, int started, Update update, const float* gain, float epsilon, bf16* out,
                              int out_pitch, bf16* copy, int copy_pitch) {
   release_next();

@@ -1,6 +1,7 @@
-// As residual.cu, but a matmul finishes the norm: see deferred_norm.py. Constants: see Residual.for_matmuls.
+// Fused residual add and deferred RMSNorm. This kernel applies the gain and writes partial sums of squares, and the
+// next matmul's epilogue divides by the root mean square: see ops/deferred_norm.py. norm/cuda.py sets the constants.
 
-// Four features for each thread, and one part of the squares for each warp: grid (parts / 2, tokens).
+// Each thread has four features, and each warp writes one part of the squares. The grid is (parts / 2, tokens).
 KERNEL(64) add_and_gain(float* stream, int started, Update update, const float* gain, bf16* out, float* squares,
                         bf16* copy, int copy_pitch) {
   release_next();

@@ -1,6 +1,7 @@
-// The negative log-probability of each token of a text. Constants and arguments: see `token_losses` in losses.py.
+// Cross-entropy for perplexity: the negative log-probability of each token of a text. `token_losses` in losses.py sets
+// the constants and explains the arguments.
 
-// Calls use(logit) for this thread's share of a row. Rows are padded to whole tiles, so reading eight is safe.
+// Calls use(logit) for this thread's part of a row. Rows are padded to whole tiles, so reading eight at a time is safe.
 template <typename Use>
 DEV void each_logit(Logits logits, int row, Use use) {
   for (int first = 8 * threadIdx.x; first < CANDIDATES; first += 8 * blockDim.x) {
@@ -12,7 +13,7 @@ DEV void each_logit(Logits logits, int row, Use use) {
   }
 }
 
-// One block for each row.
+// Each block computes the log-sum-exp of one row.
 KERNEL(1024) token_losses(Logits logits, const int* targets, float* losses) {
   release_next();
   await_previous();

@@ -1,15 +1,18 @@
-// Sampling and ranking over one row of scores for each block. Constants and arguments: see Scores in sampling/op.py.
+// Gumbel-max sampling with top-k, top-p and min-p, and top logprobs. Each block has one row of scores. sampling/cuda.py
+// sets the constants, and Scores in sampling/op.py explains the arguments.
 //
-// Top-k and top-p are both "the largest key at which the weights from the top reach a target", found by radix
-// selection. Weights are integers, so their sums do not depend on the order of the atomic adds.
+// Top-k and top-p need no sort. Both ask for the largest key at which the weights from the top reach a target, and
+// radix select finds it. The weights are integers, so their sums do not depend on the order of the atomic adds.
 #include "scores.cuh"
 
 constexpr int LISTED = 1024;  // candidates that fit shared memory
 
-// At this many temperatures below the best, a candidate's integer weight is 0, and no noise can lift it to the top.
+// At this many temperatures below the best score, a candidate's integer weight is 0, and no Gumbel noise can lift it to
+// the top.
 constexpr float NEGLIGIBLE = 23.f;
 
-// The items that have one value of a key's current digit. Shared memory adds 32 bits quickly, and 64 only by retrying.
+// A histogram bin of radix select, for the items that have one value of a key's current digit. The weight is two words,
+// because shared memory adds 32 bits atomically in hardware, and 64 only by retrying.
 struct Bin {
   u32 low, high, items;
 
@@ -20,8 +23,8 @@ struct Bin {
   DEV u64 weight() const { return static_cast<u64>(high) << 32 | low; }
 };
 
-// each(visit) must call visit(key, weight) for this thread's share of the items. Returns a threshold that keeps the
-// fewest best keys whose weights reach `target`, or that keeps all if they never do.
+// Radix select: returns a threshold that keeps the fewest best keys whose weights reach `target`, or that keeps all if
+// they never do. each(visit) must call visit(key, weight) for this thread's part of the items.
 template <typename Each>
 DEV u64 find_threshold(Each each, u64 target) {
   __shared__ Bin histogram[256];
@@ -65,11 +68,11 @@ DEV u64 find_threshold(Each each, u64 target) {
   return prefix;
 }
 
-// The candidates of a row that may matter: few enough, as a rule, to be listed in shared memory.
+// The candidates of a row that may be chosen. As a rule they are few enough to be listed in shared memory.
 struct Candidates {
   const float* scores;
   const Summary* summaries;
-  u64 floor;  // key
+  u64 floor;  // the lowest key that is kept
   const u64* list;
   int count;
 
@@ -80,7 +83,7 @@ struct Candidates {
     return block_max(key);
   }
 
-  // The sum of exp(score - top) over the row.
+  // Returns the softmax denominator, the sum of exp(score - top) over the row.
   DEV float mass(float top) const {
     float sum = 0.f;
     for (int chunk = threadIdx.x; chunk < CHUNKS; chunk += THREADS)
@@ -88,7 +91,8 @@ struct Candidates {
     return block_sum(sum);
   }
 
-  // Narrows them to the `top_k` best, or all if that is 0, and to the allowed ones that score at least `lowest`.
+  // Keeps the `top_k` best candidates, or all if that is 0, and of those only the allowed ones that score at least
+  // `lowest`.
   DEV void keep_best(int top_k, float lowest) {
     __shared__ u64 listed[LISTED];
     __shared__ int listed_count;
@@ -114,7 +118,7 @@ struct Candidates {
 
   DEV void raise_floor(u64 key) { floor = key > floor ? key : floor; }
 
-  // Calls visit(key) for this thread's share, in no fixed order.
+  // Calls visit(key) for this thread's part of the candidates, in no fixed order.
   template <typename Visit>
   DEV void each(Visit visit) const {
     if (count > LISTED) return each_in_row(visit);
@@ -144,6 +148,8 @@ DEV Candidates candidates_of_row(const float* scores, const Summary* summaries) 
   return {scores + static_cast<u64>(blockIdx.x) * CHUNKS * CHUNK, summaries + blockIdx.x * CHUNKS};
 }
 
+// Writes each row's token: the argmax of its scaled scores plus Gumbel noise, or the plain argmax at temperature 0. A
+// row whose best score is not finite gets -1.
 KERNEL(THREADS) sample(const float* scores, const Summary* summaries, const int* ids, const Span* spans, int width,
                        int shift, const Slot* slots, int* out) {
   release_next();
@@ -179,7 +185,8 @@ KERNEL(THREADS) sample(const float* scores, const Summary* summaries, const int*
   if (threadIdx.x == 0) out[blockIdx.x] = sound ? token_of(winner) : -1;
 }
 
-// With a negative `count`, ranks as many as the slot asks for, and scores the token that the history has.
+// Writes each row's `count` top logprobs. With a negative `count`, it ranks as many as the slot asks for, and also
+// gives the logprob of the token in the history.
 KERNEL(THREADS) rank(const float* scores, const Summary* summaries, const int* ids, const Span* spans, int width,
                      int shift, const Slot* slots, int count, const int* history, int max_context, Ranking* out) {
   __shared__ u64 kept[MAX_RANKED];
@@ -217,7 +224,7 @@ KERNEL(THREADS) rank(const float* scores, const Summary* summaries, const int* i
   }
 }
 
-// One block for each sequence.
+// Notes a drafter's confidence, which is the probability of its best token at `index`. Each block has one sequence.
 KERNEL(THREADS) note_confidence(const Summary* summaries, const Span* spans, int width, int index, Slot* slots) {
   release_next();
   await_previous();

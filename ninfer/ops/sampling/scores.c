@@ -1,6 +1,7 @@
-// Applies bias, penalties and mask to logits. `_score` in sampling/op.py is the definition.
+// The logits processors on the CPU: logit bias, penalties and the grammar mask. sampling/reference.py has the reference
+// implementation.
 
-// Twin of SLOT in slots.py.
+// This must match SLOT in ops/slots.py.
 typedef struct {
   int32_t known, filled, limit, frozen, length, pending;
   uint64_t seed;

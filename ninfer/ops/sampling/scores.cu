@@ -1,7 +1,8 @@
-// Applies bias, mask and penalties to logits. Constants and arguments: see `score` in sampling/op.py.
+// The logits processors: logit bias, penalties and the grammar mask. sampling/cuda.py sets the constants, and `score`
+// in sampling/op.py explains the arguments.
 #include "scores.cuh"
 
-// One warp for each chunk, eight scores for each lane: grid (CHUNKS / 8, tokens).
+// Each warp has one chunk, with eight scores in each lane. The grid is (CHUNKS / 8, tokens).
 KERNEL(256) score(Logits logits, const int* ids, int vocabulary, const u32* masks, const Span* spans, int width,
                   int shift, const Slot* slots, const int* history, int max_context, const int* counts,
                   const float* biases, float* scores, Summary* summaries) {

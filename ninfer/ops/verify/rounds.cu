@@ -1,6 +1,7 @@
-// The bookkeeping of a round: one block for each sequence. verify/op.py defines and explains each kernel.
+// The bookkeeping of speculative decoding, done on the device so that a round needs no host synchronisation. Each block
+// has one sequence. verify/op.py explains each kernel, and has its reference implementation.
 
-struct Report {  // REPORT in verify/op.py
+struct Report {  // must match REPORT in verify/op.py
   int verified, emitted, frozen, failed, drafted;
   float confidence;
   int tokens[MAX_WIDTH], drafts[MAX_WIDTH];
@@ -15,7 +16,8 @@ KERNEL(32) begin_round(const int* members, const Slot* slots, int width, Span* s
   spans[blockIdx.x] = {max(member, 0), slot.length, member >= 0 && !slot.frozen ? count : 0, slot.pending};
 }
 
-// Thread i decides the token after the span's i-th, as if all before it were kept; the first to stop ends it.
+// Verifies the drafts in parallel. Thread i decides the token after the span's i-th as if all drafts before it were
+// accepted, and the first thread that rejects or stops ends the span.
 KERNEL(MAX_WIDTH) accept(const int* sampled, Span* spans, int width, Slot* slots, int* history, int max_context,
                          int* counts, int vocabulary_rows, Report* reports) {
   release_next();
@@ -87,7 +89,7 @@ KERNEL(32) draft_spans(const Span* consumed, const Slot* slots, int offset, int 
                        0};
 }
 
-// A row is `chunks` times 16 bytes.
+// Gathers the row of each sequence's last live token. A row is `chunks` times 16 bytes.
 KERNEL(256) last_rows(const Span* spans, int width, const uint4* rows, int chunks, uint4* out) {
   release_next();
   await_previous();

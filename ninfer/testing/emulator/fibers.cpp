@@ -1,5 +1,6 @@
-// Runs a grid one block at a time, with a fiber for each thread. A warp runs as far as it can before the next one
-// starts, which is the order most likely to expose a missing barrier. Compiled after fibers.h.
+// The emulator's scheduler runs a grid one block at a time, with a fiber for each CUDA thread. A warp runs as far as it
+// can before the next one starts, which is the order most likely to expose a missing barrier. This file is compiled
+// after fibers.h.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -160,7 +161,7 @@ void emulated_await(unsigned pending) {
   fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
-// Returns null, or what went wrong.
+// Runs one launch. Returns null, or a message that says what went wrong.
 EXPORT const char* run_grid(void (*entry)(void**), void** arguments, unsigned x, unsigned y, unsigned z,
                             unsigned threads, unsigned shared_bytes) {
   kernel = entry;

@@ -1,4 +1,4 @@
-// What kernels see of the emulator's scheduler, which is built once as a library of its own.
+// The interface between emulated kernels and the fiber scheduler, which is built once as a library of its own.
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 struct Index {
@@ -10,11 +10,12 @@ EXPORT unsigned char emulated_shared[];
 
 EXPORT void emulated_block_barrier();
 
-// Publishes up to 32 bytes to the warp, waits for all its lanes, and returns what they published, 32 bytes apart.
-// The result holds until this lane's next call.
+// Shuffles, votes and mma are built on this. It publishes up to 32 bytes to the warp, waits for all its lanes, and
+// returns what they published, 32 bytes apart. The result is valid until this lane's next call.
 EXPORT const void* emulated_exchange(const void* mine, int bytes);
 
-// A copy lands only when it is waited for, so a kernel that reads too early sees stale data. `from` may be null.
+// These emulate cp.async. A copy lands only when it is waited for, so a kernel that reads too early sees stale data.
+// `from` may be null, which writes zeros.
 EXPORT void emulated_copy(void* to, const void* from);
 EXPORT void emulated_commit();
 EXPORT void emulated_await(unsigned pending);

@@ -1,4 +1,4 @@
-// The CPU twin of include/ptx.cuh, and of the CUDA built-ins that kernels use.
+// The emulator's CPU versions of everything in include/ptx.cuh, and of the CUDA built-ins that kernels use.
 #include <math.h>
 #include <string.h>
 
@@ -75,7 +75,7 @@ T atomicAdd(T* total, T amount) {
   return std::exchange(*total, *total + amount);
 }
 
-// What each lane of the warp passed to this call.
+// Gathers the value that each lane of the warp passed to this constructor.
 template <typename T>
 struct Lanes {
   static_assert(sizeof(T) <= 32);
@@ -165,7 +165,8 @@ void await_copies() {
   emulated_await(PENDING);
 }
 
-// A copy lands only when a thread waits for its round, and then only if the round has all its copies.
+// This emulates an mbarrier. A TMA bulk copy lands only when a thread waits for its round, and then only if the round
+// has all its copies.
 struct Arrival {
   struct {
     void* to;
@@ -222,7 +223,7 @@ inline u32 shared_address(const void* pointer) { return static_cast<u32>(reinter
 inline void prefetch(const void*) {}
 inline void publish_to_warpgroups() {}
 
-// `at` gives term k of the sum for row or column n of the result.
+// These emulate wgmma's layouts in shared memory. `at` gives term k of the sum for row or column n of the result.
 template <int ALONG, int ACROSS>
 struct InBlocks {
   template <bool TRANSPOSED>

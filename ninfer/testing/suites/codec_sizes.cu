@@ -1,4 +1,5 @@
-// What a row codec's fragment declares. If Python says otherwise, every other kernel overruns its memory.
+// Reports the sizes that a KV row codec's fragment declares. If its Python class says otherwise, every other kernel
+// overruns its memory.
 KERNEL(32) sizes(int* out) {
   await_previous();
   out[0] = fragment::Rows::CODE_BYTES;

@@ -1,4 +1,5 @@
-// A record is [2 slices][4 quarters][32 lanes][4 pairs], so that a warp reads 512 consecutive bytes at a time.
+// The CUDA fragment for BF16 weights. A record is [2 slices][4 quarters][32 lanes][4 pairs], so that a warp reads 512
+// consecutive bytes at a time.
 struct Format {
   static constexpr int RECORD_BYTES = 4096, GROUPS = 0;
   static constexpr bool ROW_SCALES = false;

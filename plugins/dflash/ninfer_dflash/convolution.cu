@@ -1,6 +1,8 @@
-// One side of DFlash2's convolution. Defined in convolution.py.
+// One side of DFlash2's dynamic convolution, which is causal and has two taps. convolution.py has the reference
+// implementation.
 
-// Four channels for each thread: grid (CHANNELS / 512, tokens). Tap 0 meets the token, and tap 1 the one before it.
+// Each thread has four channels, and the grid is (CHANNELS / 512, tokens). Tap 0 multiplies the token, and tap 1 the
+// token before it.
 KERNEL(128) convolve_block(Input input, Changes changes, const float* base, int side, int width, bf16* out) {
   release_next();
   await_previous();

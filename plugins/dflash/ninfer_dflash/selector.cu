@@ -1,11 +1,12 @@
-// DFlash2's selector: one block for each sequence, and one warp for each candidate. Defined in selector.py.
+// DFlash2's selector picks one path of drafts through each position's top candidates. Each block has one sequence, and
+// each warp one candidate. selector.py has the reference implementation.
 
 constexpr int PER_LANE = RANK / 32;
 
 KERNEL(32 * CANDIDATES) select_path(const Ranking* ranked, Rows rows, const bf16* predecessors, const bf16* successors,
                                     const Span* spans, int width, const Slot* slots, const int* history,
                                     int max_context, int* path) {
-  __shared__ float totals[2][CANDIDATES];  // of alternate rows, so that one barrier a row is enough
+  __shared__ float totals[2][CANDIDATES];  // double-buffered, so that one barrier a row is enough
   release_next();
   await_previous();
   const Span span = spans[blockIdx.x];

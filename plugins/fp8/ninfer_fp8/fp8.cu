@@ -1,8 +1,9 @@
-// E4M3 codes. A record is [2 slices][2 halves][32 lanes][4 words], each word two pairs. With BLOCK_SCALES it ends with
-// [8][float scales of rows g and g + 8].
+// The CUDA fragment for FP8 (E4M3) weights, used as W8A16. A record is [2 slices][2 halves][32 lanes][4 words], and
+// each word holds two pairs. With BLOCK_SCALES it ends with [8][float scales of rows g and g + 8].
 //
-// A code's bits, dropped into a bfloat16 (sign at 15, the rest at 10..4), read 2^-120 of its value, subnormal or not.
-// A word's first pair lies just there. Its second fills the gaps: sign at 11, then 14..12, then 3..0.
+// Dequantising needs no conversion instruction. A code's bits, dropped into a bfloat16 (sign at 15, the rest at 10..4),
+// read 2^-120 of its value, subnormal or not. A word's first pair lies just there. Its second pair fills the gaps: the
+// sign at 11, then 14..12, then 3..0.
 struct Format {
   static constexpr int GROUPS = BLOCK_SCALES ? 1 : 0, RECORD_BYTES = 2048 + 64 * GROUPS;
   static constexpr bool ROW_SCALES = !BLOCK_SCALES;
@@ -13,7 +14,7 @@ struct Format {
   static DEV int place(int slice, int half) { return (slice * 2 + half) * 32 + lane_index(); }
 
   static DEV Slice<GROUPS> decode(const u8* record, int slice) {
-    constexpr u32 RESCALE = 0x7b80 * BOTH, MINUS_ZERO = 0x8000 * BOTH;  // 2^120; and adding that changes nothing
+    constexpr u32 RESCALE = 0x7b80 * BOTH, MINUS_ZERO = 0x8000 * BOTH;  // 2^120; adding -0 changes nothing
     Slice<GROUPS> out;
     UNROLL for (int half = 0; half < 2; half++) {
       const Words words = reinterpret_cast<const Words*>(record)[place(slice, half)];
@@ -27,7 +28,7 @@ struct Format {
     return out;
   }
 
-  // codes_of(pair) has a code in each half word. Returns false if one is NaN.
+  // Packs a slice, and returns false if a code is NaN. codes_of(pair) has a code in each half word.
   template <typename Codes>
   static DEV bool write(u8* record, int slice, Codes codes_of) {
     u32 carries = 0;  // adding one to a NaN's seven ones carries into bit 7
@@ -54,7 +55,7 @@ struct Format {
     return finite;
   }
 
-  // For row scales only.
+  // Only the format with row scales can quantise.
   static DEV bool encode(u8* record, int slice, const float (&weights)[32]) {
     return write(record, slice,
                  [&](int pair) { return E4M3::encode(weights[2 * pair]) | E4M3::encode(weights[2 * pair + 1]) << 16; });

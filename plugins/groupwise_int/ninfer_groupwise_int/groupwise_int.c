@@ -1,4 +1,5 @@
-// Signed BITS-bit codes with a float16 scale for each 64 columns (32 for 8 bits), read from the planes of formats.py.
+// The C fragment for symmetric groupwise integer weights: signed BITS-bit codes with a float16 scale for each 64
+// columns (32 for 8 bits). It reads the planes that formats.py describes.
 #define INTEGER_CODES
 enum { CODE_BITS = BITS };
 
@@ -17,7 +18,7 @@ INLINE IntegerBlock decode(Row row, Count block) {
 // The low nibbles are the even columns, and the high ones the odd. So a 32-bit lane has eight neighbouring columns.
 INLINE int column_of(int vector, int byte) { return 2 * byte + vector; }
 
-// Flipping the top bit of a two's complement code adds the offset that the skeleton expects.
+// Flipping the top bit of a two's complement code adds the offset that the core's matmul expects.
 INLINE IntegerBlock decode(Row row, Count block) {
   const Words low = load_words(row.planes[0] + 32 * block) ^ (BITS == 4 ? 0x88888888 : 0);
   Words even = low & 0x0f0f0f0f, odd = low >> 4 & 0x0f0f0f0f;

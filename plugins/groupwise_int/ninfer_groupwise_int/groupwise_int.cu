@@ -1,8 +1,9 @@
-// Signed BITS-bit codes with a float16 scale for each 64 columns of a row (32 for 8 bits).
+// The CUDA fragment for symmetric groupwise integer weights (W4A16 to W8A16): signed BITS-bit codes with a float16
+// scale for each 64 columns of a row (32 for 8 bits).
 //
-// A lane's 32 codes fill BITS words. The two codes of a pair lie at the same bits of a word's two halves, so one
-// instruction unpacks both. Codes of up to 6 bits are stored plus 2^(BITS - 1), and 8-bit ones as they are.
-// A slice is [32 lanes][words 0..3], then [32 lanes][the other words], then [8][GROUPS][scales of rows g and g + 8].
+// A lane's 32 codes fill BITS words. The two codes of a pair lie at the same bits of a word's two halves, so one lop3
+// unpacks both, as in Marlin. Codes of up to 6 bits are stored plus 2^(BITS - 1), and 8-bit ones as they are. A slice
+// is [32 lanes][words 0..3], then [32 lanes][the other words], then [8][GROUPS][scales of rows g and g + 8].
 struct Format {
   static constexpr int GROUPS = BITS == 8 ? 2 : 1;
   static constexpr int SLICE_BYTES = 128 * BITS + 32 * GROUPS, RECORD_BYTES = 2 * SLICE_BYTES;
@@ -11,14 +12,14 @@ struct Format {
   static constexpr int PER_WORD = 16 / BITS;
   static constexpr int WHOLE = PER_WORD * BITS;  // pairs that lie in one piece; the others fill the bits left over
   static constexpr int OFFSET = BITS == 8 ? 0 : 1 << (BITS - 1);
-  static constexpr u32 BOTH = 0x10001;        // times a half word: that in both halves
+  static constexpr u32 BOTH = 0x10001;        // a half word times this is in both halves
   static constexpr u32 BASE = 0x4300 * BOTH;  // bfloat16 128, in whose mantissa an integer u < 128 reads 128 + u
 
   using LowWords = Packed<u32, 4>;
   using HighWords = Packed<u32, (BITS > 4 ? BITS - 4 : 1)>;
   using Scales = Packed<u32, GROUPS>;
 
-  // 16 word + bit: where one bit of a pair of codes lies.
+  // Returns where one bit of a pair of codes lies, as 16 * word + bit.
   static DEV constexpr int home(int pair, int bit) {
     const int spare = pair - WHOLE;
     return spare < 0   ? pair / PER_WORD * 16 + pair % PER_WORD * BITS + bit
@@ -33,7 +34,7 @@ struct Format {
       return and_or(words[from / 16] >> (from % 16 - first), (((1 << count) - 1) << first) * BOTH, others);
     };
     constexpr u32 ONE = 0x3f80 * BOTH, NEGATIVE = 0x8000 * BOTH;
-    // 8 bits: the sign bit lands in the exponent, and turns the 128 that is taken off into 256.
+    // With 8 bits, the sign bit lands in the exponent, and turns the 128 that is subtracted into 256.
     if (BITS == 8) return fma_pairs(with_bits(0, 7, BASE), ONE, with_bits(7, 1, BASE | NEGATIVE));
     if (BITS == 4) {
       // The low byte of a bfloat16 counts in steps of 2^-133, so either of its nibbles can be read where it lies,

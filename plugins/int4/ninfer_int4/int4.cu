@@ -1,6 +1,7 @@
-// Unsigned 4-bit codes with a scale and a zero point for each GROUP columns of a row. A record is
-// [2 slices][32 lanes][4 words], each word four pairs, and then [128 / GROUP][8][group words of rows g and g + 8].
-// A group word is a float scale whose lowest five bits hold the zero point.
+// The CUDA fragment for asymmetric INT4 weights (W4A16, as in AWQ and GPTQ): unsigned 4-bit codes with a scale and a
+// zero point for each GROUP columns of a row. A record is [2 slices][32 lanes][4 words], with four pairs in each word,
+// and then [128 / GROUP][8][group words of rows g and g + 8]. A group word is a float scale whose lowest five bits hold
+// the zero point.
 struct Format {
   static constexpr int GROUPS = GROUP == 32 ? 2 : 1, RECORD_BYTES = 1024 + 64 * (128 / GROUP);
   static constexpr bool ROW_SCALES = false;

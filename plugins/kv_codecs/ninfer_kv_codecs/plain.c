@@ -1,4 +1,4 @@
-// Rows as bfloat16, rounded to nearest even.
+// The C fragment for an unquantised KV cache. Rows are bfloat16, rounded to nearest even.
 INLINE void OWN(rotate)(float row[HEAD_DIM]) { (void)row; }
 
 INLINE void OWN(encode)(u8* to, const float row[HEAD_DIM]) {

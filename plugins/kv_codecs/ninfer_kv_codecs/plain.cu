@@ -1,4 +1,5 @@
-// A row as plain bfloat16, which attention copies straight to the tensor cores.
+// The CUDA fragment for an unquantised KV cache. A row is bfloat16, which attention copies straight to the tensor
+// cores.
 struct Rows {
   static constexpr int CODE_BYTES = 2 * HEAD_DIM, SCALE_BYTES = 0, PER_LANE = HEAD_DIM / 32;
   static constexpr bool PLAIN = true;

@@ -1,7 +1,9 @@
-// The rows of quantised.py: codes, and then a scale for each GROUP of them. KIND is 0 for int8, 1 for FP8, 2 for FP4.
+// The C fragment for a quantised KV cache, with the rows of quantised.py: the codes, and then a scale for each GROUP of
+// them. KIND is 0 for INT8, 1 for FP8 and 2 for FP4.
 enum { OWN(CODE_BYTES) = KIND == 2 ? HEAD_DIM / 2 : HEAD_DIM };
 
-// The inverse of lowbit_float. It makes no subnormal float32 on the way, which the processor would read as zero.
+// This is the inverse of lowbit_float. It makes no subnormal float32 on the way, which the processor would read as
+// zero.
 INLINE Floats OWN(widen)(Words bits, int mantissa, int exponent) {
   const int bias = (1 << (exponent - 1)) - 1;
   const Ints magnitude = (Ints)bits & ((1 << (mantissa + exponent)) - 1);
@@ -16,6 +18,7 @@ INLINE Floats OWN(scale)(const u8* row, int group) {
   return bits == 0x7f ? all_floats(NAN) : OWN(widen)((Words)all_ints(bits), 3, 4);
 }
 
+// The fast Hadamard transform, which spreads a row's outliers before it is quantised.
 static void OWN(rotate)(float row[HEAD_DIM]) {
   if (!ROTATED) return;
   for (int step = 1; step < HEAD_DIM; step *= 2)

@@ -1,8 +1,9 @@
-// Quantised rows. quantised.py defines them and gives the constants.
+// The CUDA fragment for a quantised KV cache (INT8, FP8 or FP4). quantised.py has the reference implementation and sets
+// the constants.
 
-// Each kind says how a group's peak becomes a stored scale, and an element a code. A divisor is never 0.
-// `decode` gives pair i of a word of codes: the exact products with the scale, rounded once. Attention at long context
-// spends more time here than anywhere, so it counts instructions.
+// Each kind says how a group's absmax becomes a stored scale, and how an element becomes a code. A divisor is never 0.
+// `decode` dequantises pair i of a word of codes: the exact products with the scale, rounded once. Attention at long
+// context spends more time there than anywhere else, so every instruction counts.
 template <int>
 struct Kind;
 
@@ -22,7 +23,8 @@ struct Kind<0> : HalfScale {  // Int8
     return max(-127, min(127, __float2int_rn(x * (1.f / divisor)))) & 255;
   }
 
-  // As the second byte of the float 2^15, a code plus 128 adds itself to it.
+  // This needs no conversion instruction: placed as the second byte of the float 2^15, a code plus 128 adds itself to
+  // that float.
   static DEV u32 decode(u32 word, int i, float scale) {
     auto value = [&](int byte) {
       return fmaf(__uint_as_float(__byte_perm(word ^ 0x80808080u, 0x47000000u, 0x7404 | byte << 4)), scale,
@@ -55,7 +57,7 @@ struct Kind<2> {  // Fp4
   static DEV Scale scale_for(float peak) { return E4M3::encode(fmaxf(peak / 6.f, 0x1p-9f)); }
   static DEV u32 encode(float x, float divisor) { return E2M1::encode(x / divisor); }
 
-  // Multiplying a byte by 0x1001 puts one of its codes at the foot of each half.
+  // Multiplying a byte by 0x1001 puts one of its codes in the lowest bits of each half.
   static DEV u32 decode(u32 word, int i, float scale) {
     const u32 byte = __byte_perm(word, 0, 0x4440 | i);
     const u32 fields = and_or(byte * (0x1001 << 12), 0x80008000u, byte * (0x1001 << 6) & 0x01c001c0u);
@@ -70,7 +72,8 @@ struct Rows {
   static constexpr int CODE_BYTES = HEAD_DIM * BITS / 8, SCALE_BYTES = HEAD_DIM / GROUP * sizeof(Scale);
   static constexpr bool PLAIN = false;
 
-  // The fast Hadamard transform: first within each lane, then between lanes.
+  // The fast Hadamard transform spreads a row's outliers. Its butterflies run first within each lane, and then between
+  // lanes.
   static DEV void rotate(float (&row)[PER_LANE]) {
     if (!ROTATED) return;
     UNROLL for (int distance = 1; distance < PER_LANE; distance *= 2) {

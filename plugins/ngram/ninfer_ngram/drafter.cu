@@ -1,8 +1,9 @@
-// Copy drafts: one block for each sequence, whose threads try every place. Defined by CopyDrafter in drafter.py.
+// N-gram drafting (prompt lookup). Each block has one sequence, and its threads try every position. CopyDrafter in
+// drafter.py has the reference implementation.
 
 constexpr int END = -1;
 
-// This thread's best match, as one integer that orders by length, then `preferred`, then place.
+// Returns this thread's best match, as one integer that orders by length, then by `preferred`, then by position.
 DEV u64 best_match(const int* source, int count, const int* latest, int most, bool preferred) {
   u64 best = 0;
   UNROLL_BY(4) for (int end = 1 + threadIdx.x; end < count; end += blockDim.x) {

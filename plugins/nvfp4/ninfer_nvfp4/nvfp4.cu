@@ -1,12 +1,14 @@
-// E2M1 codes with an E4M3 scale for each 16 columns of a row. A slice is [32 lanes][4 words], two words for eight
-// pairs, and then [8][8 bytes]: the scales of rows g and g + 8.
+// The CUDA fragment for NVFP4 weights, used as W4A16: E2M1 codes with an E4M3 scale for each 16 columns of a row. A
+// slice is [32 lanes][4 words], with eight pairs in two words, and then [8][8 bytes] for the scales of rows g and g +
+// 8.
 //
 // A code times its scale has six significant bits, so one bfloat16 multiplication applies the scale exactly, and the
 // tensor cores can add up a whole row. A code's bits, dropped into a bfloat16 (sign at 15, the rest at 8..6), read
 // 2^-126 of its value, and scales are kept times 2^118, so results are 2^-8 of the weights: see decode_gain.
 //
-// Decoding limits the matmul, so a pair takes only a rotation and a mask: pair i of the eight lies 2i bits to the right
-// of where a bfloat16 wants it. Three such pairs fit in each word, and pairs 4 and 7 in the bits that both have spare.
+// Dequantising limits the matmul's speed, so a pair takes only a rotation and a mask: pair i of the eight lies 2i bits
+// to the right of where a bfloat16 wants it. Three such pairs fit in each word, and pairs 4 and 7 fit in the bits that
+// both words have spare.
 struct Format {
   static constexpr int GROUPS = 0, SLICE_BYTES = 576, RECORD_BYTES = 2 * SLICE_BYTES;
   static constexpr bool ROW_SCALES = true;
@@ -17,7 +19,7 @@ struct Format {
   using Words = Packed<u32, 4>;
   using Scales = Packed<u32, 2>;
 
-  // Which bits of a pair come from the first of its two words.
+  // Returns which bits of pair i come from the first of its two words.
   static DEV constexpr u32 in_first_word(int i) {
     return i == 4 || i == 7 ? SPARE_OF_FIRST : i == 0 || i == 2 || i == 5 ? ~0u : 0;
   }
@@ -47,7 +49,7 @@ struct Format {
     Scales scales = {};
     UNROLL for (int pair = 0; pair < 16; pair++) {
       const int half = pair / 8, i = pair % 8;
-      // The bits that are kept of a scale have no room for zero or a sign: the codes take those.
+      // A stored scale has no room for zero or a sign, so those go into the codes.
       const float scale = E4M3::decode(scale_of(pair));
       const u32 codes = scale == 0.f ? 0 : codes_of(pair) ^ (scale < 0.f ? 8 * BOTH : 0);
       const u32 bits = rotate_left((codes & 8 * BOTH) << 12 | (codes & 7 * BOTH) << 6, 32 - 2 * i);

@@ -1,6 +1,6 @@
-// The MoE router's top-k and softmax, and the shared expert's gate. Defined in moe.py.
+// The MoE router's top-k and softmax, and the shared expert's sigmoid gate. moe.py has the reference implementation.
 
-// For one warp. Writes a token's PER_TOKEN choices and their weights.
+// One warp writes a token's PER_TOKEN experts and their routing weights.
 DEV void choose_experts(Logits logits, int token, bool live, int* choices, float* weights) {
   static_assert(PER_TOKEN <= 32, "lane i keeps the i-th choice");
   constexpr int PER_LANE = ceil_div(EXPERTS, 32);
@@ -25,7 +25,7 @@ DEV void choose_experts(Logits logits, int token, bool live, int* choices, float
   }
 }
 
-// A block of one warp for each token.
+// Each block is one warp, and routes one token.
 KERNEL(32) route(Logits logits, const Span* spans, int width, int* choices, float* weights, float* shared_weights) {
   release_next();
   const int token = blockIdx.x;

@@ -1,13 +1,14 @@
-// Rounding to the 8 or 4 bits of a narrow matmul. Twin of LowbitFormat in activation_formats.py.
-// Constants: INTEGER, GROUPED and LIMIT are the format's, and COLUMNS is the length of the sum.
+// Quantisation to the operands of an 8 or 4-bit prefill matmul: INT8 or FP8 (W8A8), or NVFP4 (W4A4). It must match
+// LowbitFormat in weights/activation_formats.py. The constants INTEGER, GROUPED and LIMIT are the format's, and COLUMNS
+// is the matmul's K.
 
 constexpr int PADDED_COLUMNS = ceil_div(COLUMNS, RECORD_COLUMNS) * RECORD_COLUMNS;
 constexpr int CODE_BITS = GROUPED ? 4 : 8;
 constexpr int ROW_BYTES = PADDED_COLUMNS * CODE_BITS / 8;
 constexpr float TINY = 1e-30f;
-constexpr float ROTATION_GAIN = 0.125f;  // makes six steps of sums and differences orthogonal
+constexpr float ROTATION_GAIN = 0.125f;  // makes the six butterfly steps of a 64-point Hadamard transform orthogonal
 
-// One step of the rotation, between this lane's values DISTANCE apart.
+// One butterfly step of the Hadamard rotation, between values of this lane that lie DISTANCE apart.
 template <int DISTANCE, int N>
 DEV void mix_values(float (&values)[N]) {
   UNROLL for (int i = 0; i < N; i++) {
@@ -18,14 +19,14 @@ DEV void mix_values(float (&values)[N]) {
   }
 }
 
-// One step between lanes DISTANCE apart.
+// One butterfly step between lanes that lie DISTANCE apart.
 template <int DISTANCE, int N>
 DEV void mix_lanes(float (&values)[N]) {
   const float sign = lane_index() & DISTANCE ? -1.f : 1.f;
   UNROLL for (int i = 0; i < N; i++) values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], DISTANCE));
 }
 
-// Two E4M3 codes, the first in the low byte. Saturating.
+// Returns two E4M3 codes, with the first in the low byte. The conversion saturates.
 DEV u16 pack_e4m3_pair(float first, float second) {
 #if __CUDA_ARCH__ >= 890
   return convert_to_e4m3_pair(first, second);
@@ -34,7 +35,7 @@ DEV u16 pack_e4m3_pair(float first, float second) {
 #endif
 }
 
-// Two codes in the lowest 2 CODE_BITS bits. The bits above them mean nothing.
+// Returns two codes in the lowest 2 * CODE_BITS bits. The bits above them mean nothing.
 DEV u32 encode_pair(float first, float second) {
   constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   if constexpr (INTEGER) return __byte_perm(__float_as_uint(first + ROUNDER), __float_as_uint(second + ROUNDER), 0x40);
@@ -42,7 +43,8 @@ DEV u32 encode_pair(float first, float second) {
   else return pack_e4m3_pair(first, second);
 }
 
-// Divides a group of 16 columns, of which each of LANES lanes has N, by its scale. Returns the scale's code.
+// NVFP4 block scaling: divides a group of 16 columns by its E4M3 scale, and returns the scale's code. Each of LANES
+// lanes has N of the columns.
 template <int LANES, int N>
 DEV u8 scale_group(float* values) {
   float peak = 0.f;
@@ -53,7 +55,8 @@ DEV u8 scale_group(float* values) {
   return code;
 }
 
-// Where cuBLASLt looks for a group's scale: in tiles of 128 rows by 4 groups, each [row % 32][row / 32][group].
+// Returns the place of a group's scale in cuBLASLt's swizzled layout: tiles of 128 rows by 4 groups, each
+// [row % 32][row / 32][group].
 DEV int place_of_group(int row, int group) {
   const int tile = row / 128 * (PADDED_COLUMNS / 64) + group / 4;
   return tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + group % 4;

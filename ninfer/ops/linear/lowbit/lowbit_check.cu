@@ -1,7 +1,8 @@
-// What the host needs to compare a narrow matmul with its definition. Constants: see lowbit/check.py.
+// These kernels read back what the host needs to check an 8 or 4-bit matmul against its reference implementation.
+// lowbit/check.py sets the constants.
 #include "../unpack.cuh"
 
-// One block for each of the tiles listed. Writes [tiles x 16][COLUMNS].
+// Each block dequantises one of the tiles listed. The output is [tiles x 16][COLUMNS].
 KERNEL(256) sample_weights(const u8* matrix, const int* tiles, float* out) {
   await_previous();
   for (int slice = warp_index(); slice * SLICE_COLUMNS < COLUMNS; slice += 8)
@@ -12,7 +13,7 @@ KERNEL(256) sample_weights(const u8* matrix, const int* tiles, float* out) {
     });
 }
 
-// Grid (tiles, tokens). Writes [tokens][tiles x 16], as the next op would read them.
+// Writes the products as the next op would read them, as [tokens][tiles x 16]. The grid is (tiles, tokens).
 KERNEL(32) sample_products(Input input, const int* tiles, float* out) {
   await_previous();
   if (threadIdx.x >= TILE_ROWS) return;

@@ -1,9 +1,11 @@
-// Activations to the codes of a narrow matmul. Constants: see _token_kernel in lowbit/op.py.
+// Dynamic per-token quantisation of activations, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/op.py sets the
+// constants.
 #include "lowbit.cuh"
 
 constexpr int PASSES = ceil_div(PADDED_COLUMNS, 8 * THREADS);
 
-// With a VALUE_COLUMN the input is a gate and its value, and this gives what gate.cu would have written.
+// With a VALUE_COLUMN, SwiGLU is fused in: the input is a gate and its value, and this gives what gate.cu would have
+// written.
 DEV void read_activations(float (&values)[8], Input input, int token, int column) {
   if constexpr (VALUE_COLUMN == 0) {
     input.read(values, token, column);
@@ -19,7 +21,7 @@ DEV void read_activations(float (&values)[8], Input input, int token, int column
   }
 }
 
-// Eight lanes have 64 columns.
+// The Hadamard rotation spreads outliers before INT8 rounding. Eight lanes hold its 64 columns.
 DEV void rotate(float (&values)[8]) {
   mix_values<1>(values);
   mix_values<2>(values);
@@ -30,14 +32,15 @@ DEV void rotate(float (&values)[8]) {
   UNROLL for (int i = 0; i < 8; i++) values[i] *= ROTATION_GAIN;
 }
 
-// A block takes TOKENS tokens, which share its reading of the input's scales. They wait in shared memory as bfloat16
-// until their peaks are known. Rows from `tokens` on are padding, and repeat the last token.
+// A block takes TOKENS tokens, so that it reads the input's scales once for all of them. They wait in shared memory as
+// bfloat16 until their absmax is known. Rows from `tokens` on are padding, and repeat the last token.
 KERNEL(THREADS, 2) lowbit_tokens(Input input, int tokens, u8* codes, u8* group_scales, float* token_scales) {
   release_next();
   await_previous();
   bf16* const waiting = reinterpret_cast<bf16*>(shared_memory());
   const int first_token = blockIdx.x * TOKENS;
-  u32 peaks[TOKENS] = {};  // as bits, by which NaN is the largest: it reaches the scale, and so the products
+  // The peaks are compared as bits, which makes NaN the largest. It then reaches the scale, and so the products.
+  u32 peaks[TOKENS] = {};
   UNROLL_BY(VALUE_COLUMN ? 1 : 2) for (int pass = 0; pass < PASSES; pass++) {
     const int column = 8 * (pass * THREADS + threadIdx.x);
     float values[TOKENS][8] = {};

@@ -1,8 +1,10 @@
-// Packed weights to the codes of a narrow matmul. Constants: see _weight_program in lowbit/op.py.
+// Requantises packed weights, with a scale for each row, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/op.py sets the
+// constants.
 #include "lowbit.cuh"
 #include "../unpack.cuh"
 
-// This lane's part of a slice, rotated if the format is. values[r][2j + h] is of row g + 8r and column 8j + 2c + h.
+// Dequantises this lane's part of a slice, with the Hadamard rotation for INT8. values[r][2j + h] is the weight at row
+// g + 8r and column 8j + 2c + h.
 DEV void read_slice(float (&values)[2][16], const u8* matrix, int tile, int slice) {
   decode_weights(matrix, tile, slice, [&](int i, float first, float second) {
     values[i % 2][i / 2 * 2] = first;
@@ -21,7 +23,8 @@ DEV void read_slice(float (&values)[2][16], const u8* matrix, int tile, int slic
   }
 }
 
-// Run once, after loading. One block for each narrow tile.
+// Chooses each row's scale from its absmax. It runs once, after loading, with a block for each tile that takes 8 or 4
+// bits.
 KERNEL(256) choose_row_scales(const u8* matrix, float* row_scales) {
   __shared__ float of_warp[8][TILE_ROWS];
   await_previous();
@@ -48,12 +51,13 @@ KERNEL(256) choose_row_scales(const u8* matrix, float* row_scales) {
   row_scales[tile * TILE_ROWS + threadIdx.x] = fmaxf(INTEGER ? peak / LIMIT : base * power_of_two, TINY);
 }
 
-// One warp for each record: grid (RECORDS / WARPS, tiles). Writes `codes` [LOWBIT_ROWS][ROW_BYTES], and the other rows
-// to `wide` [][COLUMNS]. It also puts the scales in front of `products`, where ScaledProjection looks for them.
+// Each warp converts one record, and the grid is (RECORDS / WARPS, tiles). The kernel writes `codes`
+// [LOWBIT_ROWS][ROW_BYTES], and the rows that keep 16 bits to `wide` [][COLUMNS]. It also puts the scales in front of
+// `products`, where ScaledProjection looks for them.
 KERNEL(32 * WARPS) lowbit_weights(const u8* matrix, const float* row_scales, const float* token_scales, int tokens,
                                   u8* codes, u8* group_scales, bf16* wide, float* products) {
   constexpr int CHUNKS = RECORD_COLUMNS * CODE_BITS / 128;  // of 16 bytes, in a row of a record
-  // Lanes hold 2 bytes here and there. Going through shared memory lets them store whole lines.
+  // Each lane holds scattered pieces of 2 bytes. Staging them in shared memory coalesces the stores into whole lines.
   __shared__ uint4 staged[WARPS][TILE_ROWS][CHUNKS + 1];
   await_previous();
   const int record = blockIdx.x * WARPS + warp_index(), tile = blockIdx.y, first_row = tile * TILE_ROWS;

@@ -1,7 +1,8 @@
-// Gated DeltaNet on the CPU, for prefill and rounds alike. gdn/op.py has the definition.
+// Gated DeltaNet on the CPU, in its recurrent form, for prefill and rounds alike. gdn/reference.py has the reference
+// implementation.
 enum { HEAD = 128, TAPS = 4, VECTORS = HEAD / LANES };
 
-// Twin of _RECORD.
+// One token's rank-1 update of the state. It must match RECORD in gdn/op.py.
 typedef struct {
   float key[HEAD], delta[HEAD], decay, padding[3];
 } Record;
@@ -21,7 +22,8 @@ typedef struct {
   Count ring_size;
 } Convolution;
 
-// Tasks are [sequences, heads of queries, keys and values].
+// The causal conv1d, SiLU, and the L2 norm of queries and keys. Tasks are [sequences, heads of queries, keys and
+// values].
 KERNEL convolve(const Convolution* a, Count first, Count end) {
   const Count key_heads = a->in.key_heads, heads = 2 * key_heads + a->in.value_heads, channels = heads * HEAD;
   for (Count task = first; task < end; task++) {
@@ -67,7 +69,7 @@ typedef struct {
   float* out;  // [tokens, value_heads, HEAD]
 } Recurrence;
 
-// Eight rows of a state. Rows do not affect each other, and these few stay in the first-level cache.
+// A band is eight rows of a state. Rows do not affect each other, and these few stay in the L1 cache.
 typedef struct {
   Floats rows[LANES][VECTORS];
 } Band;
@@ -82,7 +84,8 @@ INLINE Floats times(const Band* band, const float* vector) {
   return sum_each(sums);
 }
 
-// Verifying and folding in both go through this, so a token leaves the same state either way. `to` may be `from`.
+// The delta rule's state update. Verifying a token and folding it in later both go through this, so it leaves the same
+// state either way. `to` may be `from`.
 INLINE void fold(Band* to, const Band* from, const float* key, Floats deltas, float decay) {
   for (int i = 0; i < VECTORS; i++) {
     const Floats keys = load_floats(key + i * LANES);
@@ -92,7 +95,7 @@ INLINE void fold(Band* to, const Band* from, const float* key, Floats deltas, fl
   }
 }
 
-// `records` are one head's, which lie `heads` apart.
+// Folds in the records of the tokens that the last round accepted. `records` are one head's, which lie `heads` apart.
 INLINE void fold_pending(Band* band, int row, Span span, const Record* records, Count ring, Count heads) {
   if (span.start == 0) *band = (Band){0};
   for (Count position = span.start - span.pending; position < span.start; position++) {
@@ -103,7 +106,7 @@ INLINE void fold_pending(Band* band, int row, Span span, const Record* records, 
 
 INLINE float softplus(float x) { return MAX(x, 0.f) + log1pf(expf(-fabsf(x))); }
 
-// Tasks are [sequences, value_heads].
+// The gated delta rule, and then the gated RMSNorm. Tasks are [sequences, value_heads].
 KERNEL recur(const Recurrence* a, Count first, Count end) {
   const Inputs* in = &a->in;
   const Count heads = in->value_heads, channels = (2 * in->key_heads + heads) * HEAD;
@@ -159,7 +162,7 @@ typedef struct {
   float* state;
 } Folding;
 
-// For a sequence that has ended. A task is a value head.
+// Folds in the pending records of a sequence that has ended. A task is a value head.
 KERNEL fold_records(const Folding* a, Count first, Count end) {
   const Span span = *a->span;
   for (Count head = first; span.count && head < end; head++) {

@@ -1,14 +1,16 @@
-// What the round's kernel and the prefill kernels share. gdn/op.py has the mathematics and the constants.
+// The common part of Gated DeltaNet's decode and prefill kernels. gdn/op.py has the mathematics, and gdn/cuda.py sets
+// the constants.
 
 constexpr int HEAD = 128, TAPS = 4;
 constexpr int GROUP = VALUE_HEADS / KEY_HEADS;  // value heads that share a query and key
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
 constexpr float QUERY_SCALE = 0.08838834764831845f;  // 1 / sqrt(HEAD)
 
-// The first channel of a value head's query (part 0), key (1) and value (2).
+// Returns the first channel of a value head's query (part 0), key (1) or value (2).
 DEV int first_channel(int part, int head) { return (part * KEY_HEADS + (part < 2 ? head / GROUP : head)) * HEAD; }
 
-// Where the ring of convolution inputs keeps a position, which may be down to 1 - TAPS.
+// Returns the offset of a position in the conv state, a ring of the convolution's inputs. The position may be as low as
+// 1 - TAPS.
 DEV u64 ring_offset(int slot, int position) {
   return (static_cast<u64>(slot) * INPUT_RING + (position + INPUT_RING) % INPUT_RING) * CHANNELS;
 }
@@ -18,7 +20,7 @@ DEV float log_decay(float a, float rate, float bias) {
   return rate * (x > 20.f ? x : log1pf(expf(x)));
 }
 
-// These two work on a head that a warp holds, four elements in each lane.
+// The L2 norm and the gated RMSNorm below work on a head that a warp holds, with four elements in each lane.
 
 DEV void make_unit(float (&head)[4], float times) {
   const float scale = rsqrtf(warp_sum(dot(head, head)) + 1e-6f) * times;

@@ -1,4 +1,5 @@
-// Folds a sequence's pending records into its state, as its next round would have. One block for each value head.
+// Folds a sequence's pending records into its Gated DeltaNet state, as its next round would have. Each block has one
+// value head.
 #include "gdn_state.cuh"
 
 KERNEL(THREADS, 2) fold_records(const Span* spans, const Record* records, float* state) {

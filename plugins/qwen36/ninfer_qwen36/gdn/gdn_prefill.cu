@@ -1,23 +1,26 @@
-// Gated DeltaNet over a prompt, CHUNK tokens at a time on the tensor cores. gdn/op.py has the step that it equals.
+// Gated DeltaNet prefill by the chunked delta rule, which takes CHUNK tokens at a time on the tensor cores. gdn/op.py
+// gives the recurrence that it equals.
 //
 // For a chunk that enters with state S, with G the running sum of log decays and D_ij = exp(G_i - G_j) for j <= i:
 //   T = (I + A)^-1 diag(beta), where A_ij = beta_i D_ij (k_i . k_j) for j < i        P_ij = D_ij (q_i . k_j)
 //   U = T (V - diag(exp G) K S^T)        O = diag(exp G) Q S^T + P U
 //   S <- exp(G_last) S + U^T diag(exp(G_last - G)) K
-// T and P do not involve S, so `solve` makes them for all chunks at once, and only `scan` goes in order.
+// T (the UT transform) and P do not involve S, so `solve` makes them for all chunks at once. Only `scan` is sequential.
 #include "gdn.cuh"
 
 constexpr int CHUNK = 32;  // one token for each lane
 constexpr int WARP_TOKENS = CHUNK / 4;
 
-// Rows are padded as the tensor cores want them in shared memory, so that `scan` copies this as it is.
+// One chunk's T, P and decays. Rows are already padded against bank conflicts in shared memory, so `scan` copies this
+// as it is.
 struct alignas(16) Solved {
   bf16 t[CHUNK][CHUNK + 8], p[CHUNK][CHUNK + 8];
   float from_entry[CHUNK], to_exit[CHUNK];  // exp(G_i) and exp(G_last - G_i)
 };
 
-// The convolution, SiLU and unit length. A warp has one head's channels for WARP_TOKENS tokens: grid (CHANNELS / HEAD,
-// chunks). Writes [tokens][CHANNELS], and leaves the last inputs in the ring.
+// The causal conv1d, SiLU, and the L2 norm of queries and keys. A warp has one head's channels for WARP_TOKENS tokens,
+// and the grid is (CHANNELS / HEAD, chunks). The kernel writes [tokens][CHANNELS], and leaves the last inputs in the
+// conv state's ring.
 KERNEL(128) convolve(Input input, const Span* spans, const float* taps, float* ring, bf16* qkv) {
   release_next();
   await_previous();
@@ -48,8 +51,8 @@ KERNEL(128) convolve(Input input, const Span* spans, const float* taps, float* r
   }
 }
 
-// One warp for each chunk of a value head: grid (VALUE_HEADS, chunks / 4). Writes [VALUE_HEADS][chunks].
-// Tokens past the end get beta 0 and decay 1, which leave the state as it is.
+// Computes T and P, and writes [VALUE_HEADS][chunks]. Each warp has one chunk of a value head, and the grid is
+// (VALUE_HEADS, chunks / 4). Tokens past the end get beta 0 and decay 1, which leave the state as it is.
 KERNEL(128) solve(Input input, const Span* spans, const bf16* qkv, const float* rates, const float* biases,
                   Solved* solved) {
   __shared__ Packed<float, 4> lower[4][CHUNK][CHUNK / 4 + 1];  // A
@@ -70,7 +73,8 @@ KERNEL(128) solve(Input input, const Span* spans, const bf16* qkv, const float* 
   out.from_entry[lane] = fast_exp(total);
   out.to_exit[lane] = fast_exp(__shfl_sync(ALL_LANES, total, 31) - total);
 
-  // Q K^T and K K^T. A dot product may take its columns in any order, so each lane simply loads 16 bytes of a row.
+  // This computes Q K^T and K K^T. A dot product may take its columns in any order, so each lane simply loads 16 bytes
+  // of a row.
   float products[2][2][4][4] = {};  // [Q or K][16 rows][8 columns]
   UNROLL for (int step = 0; step < HEAD / 32; step++) {
     Packed<u32, 4> rows[2][4];
@@ -126,7 +130,7 @@ struct Stage {
   bf16 queries[CHUNK][HEAD + 8], keys[CHUNK][HEAD + 8], values[CHUNK][SCAN_VALUES + 8];
 };
 
-// Two blocks of results, 8 columns each, as the next product's left operand.
+// Packs two blocks of accumulators, of 8 columns each, as the A operand of the next mma.
 DEV void as_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
   a[0] = pack_pair(left[0], left[1]);
   a[1] = pack_pair(left[2], left[3]);
@@ -134,7 +138,8 @@ DEV void as_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]
   a[3] = pack_pair(right[2], right[3]);
 }
 
-// sums[16 x CHUNK] += a times the transpose of the columns from 16 k on of `matrix`, leaving out rows before `first`.
+// Adds to sums[16 x CHUNK] the product of `a` and the transpose of the 16 columns of `matrix` from 16 k on. Rows before
+// `first` are left out.
 template <int PITCH>
 DEV void multiply_by_rows(float (&sums)[4][4], const u32 (&a)[4], const bf16 (&matrix)[CHUNK][PITCH], int k,
                           int first = 0) {
@@ -146,9 +151,9 @@ DEV void multiply_by_rows(float (&sums)[4][4], const u32 (&a)[4], const bf16 (&m
   }
 }
 
-// Carries the state through the chunks: grid (2, VALUE_HEADS). Everything is held transposed, with a row for each value
-// dimension. A warp then keeps its 16 rows of the state in registers and needs nothing from the other warps.
-// Writes float [tokens][VALUE_HEADS][HEAD].
+// Carries the state through the chunks, which arrive through a cp.async pipeline. The grid is (2, VALUE_HEADS).
+// Everything is held transposed, with a row for each value dimension, so a warp keeps its 16 rows of the state in
+// registers and needs nothing from the other warps. The output is float [tokens][VALUE_HEADS][HEAD].
 KERNEL(128) scan(const Span* spans, const bf16* qkv, const Solved* solved, float* state, float* outputs) {
   release_next();
   await_previous();
@@ -243,7 +248,7 @@ KERNEL(128) scan(const Span* spans, const bf16* qkv, const Solved* solved, float
   each_state([](float& held, float& stored) { stored = held; });
 }
 
-// One warp for each token and value head.
+// The gated RMSNorm of the outputs. Each warp has one value head of one token.
 KERNEL(256) gate_outputs(Input input, int tokens, const float* outputs, const float* gain, float epsilon, bf16* out) {
   release_next();
   await_previous();

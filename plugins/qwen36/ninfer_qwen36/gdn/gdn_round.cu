@@ -1,4 +1,6 @@
-// A whole Gated DeltaNet core for the WIDTH tokens of a round: one block for each value head and sequence.
+// Gated DeltaNet for the WIDTH tokens of a round, fused into one kernel: the causal conv1d, the recurrent delta rule
+// and the gated RMSNorm. Each block has one value head of one sequence. Drafts may be rejected, so the round's tokens
+// only leave records, and the next round folds the accepted ones into the stored state.
 #include "gdn_state.cuh"
 
 // Tokens and pending records pass through shared memory in tiles, with a warp for each token.
@@ -9,8 +11,8 @@ struct Token {
   float decay, beta, key_dot_query;
 };
 
-// Blocks that are ALONE have a multiprocessor each, and start only when their input is there. Others may start early
-// beside the matmul that makes it, or take turns, and so keep to half of the registers.
+// Blocks that are ALONE have a multiprocessor each, and start only when their input is there. Other blocks may start
+// early (PDL) beside the matmul that makes their input, or take turns, and so keep to half of the registers.
 constexpr int BLOCKS_TO_FIT = ALONE ? 1 : 2;
 
 KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const float* taps, const float* rates,
@@ -32,8 +34,8 @@ KERNEL(THREADS, BLOCKS_TO_FIT) delta_round(Input input, const Span* spans, const
     return states + static_cast<u64>(slot * VALUE_HEADS + head) * HEAD * HEAD;
   };
 
-  // Everything is asked for before anything is used, so that memory is waited for once. Up to `read_input`, only
-  // earlier rounds' results are needed.
+  // All loads are issued before anything is used, so that their latency is paid once. Up to `read_input`, only earlier
+  // rounds' results are needed, so this runs before the PDL wait.
   float weights[TAPS], window[TAPS - 1 + TILE], a, b;
   if (part < 3) load(weights, taps + channel * TAPS);
   const float my_gain = gain[element], rate = rates[head], bias = biases[head];

@@ -1,21 +1,22 @@
-// The state of one value head in the registers of a block, and the records that move it on.
+// The recurrent state of one value head, held in a block's registers, and the records that advance it.
 #include "gdn.cuh"
 
 constexpr int THREADS = 512;
 
-struct Record {  // _RECORD in gdn/op.py
+struct Record {  // one token's rank-1 update of the state; must match RECORD in gdn/op.py
   alignas(16) float key[HEAD];
   float delta[HEAD], decay;
 };
 
-// A thread's part of the state: two value rows, and of each four runs of four key columns, 32 columns apart.
+// A thread's part of the state is two value rows. Of each row it has four runs of four key columns, 32 columns apart.
 struct StatePart {
   float values[2][4][4];
 
   static DEV int first_row() { return threadIdx.x / 8 * 2; }
   static DEV int column(int run) { return 32 * run + threadIdx.x % 8 * 4; }
 
-  // Verifying and folding both come through here, so the state has the same bits however the tokens were grouped.
+  // The delta rule's state update. Verifying and folding both come through here, so the state has the same bits however
+  // the tokens were grouped into rounds.
   DEV void update(const float* key, const float (&delta)[2], float decay) {
     UNROLL for (int run = 0; run < 4; run++) {
       float k[4];
@@ -26,7 +27,7 @@ struct StatePart {
     }
   }
 
-  // The two rows times a vector.
+  // Multiplies the thread's two rows by a vector.
   DEV void multiply(float (&out)[2], const float* vector) const {
     float sums[2][2] = {};
     UNROLL for (int run = 0; run < 4; run++) {

@@ -1,4 +1,5 @@
-// Flash attention among the patches of each picture. Constants: see PatchAttention in attention.py.
+// The vision tower's FlashAttention, which is bidirectional among the patches of each picture. PatchAttention in
+// attention.py sets the constants.
 //
 // Keys and values are stored as the tensor cores read them: [HEADS][patches / 8][CHUNKS] blocks, each of 8 patches by
 // 8 elements. So a stage is one straight copy, and shared memory needs neither padding nor a swizzle.
@@ -7,9 +8,10 @@
 constexpr int HIDDEN = HEADS * HEAD_DIM, CHUNKS = HEAD_DIM / 8;
 constexpr int BLOCK_BYTES = 128, GROUP_BYTES = CHUNKS * BLOCK_BYTES;  // a group is 8 patches
 
-// Grid (groups of a slab, chunks of all heads / 16). A thread has one chunk of one patch: of its queries, its keys
-// and its values. A dot product takes elements in any order, so a chunk of queries or keys is four rotary pairs.
-// `padded` is the clip's patches, rounded up to whole groups. Keys and values past the last patch become zeros.
+// Adds the QKV bias, applies 2-D RoPE, and stores the heads. The grid is (groups of a slab, chunks of all heads / 16).
+// A thread has one chunk of one patch's queries, keys and values. A dot product takes elements in any order, so a chunk
+// of queries or keys is four rotary pairs. `padded` is the clip's number of patches, rounded up to whole groups. Keys
+// and values past the last patch become zeros.
 KERNEL(128) store_heads(const bf16* qkv, const float* bias, const float* frequencies, int first_patch, int count,
                         int height, int width, bf16* queries, bf16* keys, bf16* values, int padded) {
   release_next();
@@ -53,10 +55,12 @@ constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * M_TILES;
 constexpr int KEYS = 64 / M_TILES;                              // in a tile, so that its scores take 32 registers
 constexpr int HALF_STAGE_BYTES = STAGE_KEYS / 8 * GROUP_BYTES;  // a stage is its keys, then its values
 
-// A product goes 16 elements at a time. With 72, the last step pairs zeros in the queries with whichever block follows.
+// An mma step takes 16 elements. With a head of 72, the last step pairs zeros in the queries with whichever block
+// follows.
 constexpr int HEAD_STEPS = (CHUNKS + 1) / 2;
 
-// For each strip of a warp: sums = A times a tile of keys, or with VALUES, sums += A times a tile of values.
+// For each of a warp's M_TILES tiles of 16 rows, computes sums = A times a tile of keys or, with VALUES, sums += A
+// times a tile of values.
 template <bool VALUES, int N, int STEPS>
 DEV void multiply(float (&sums)[M_TILES][N][4], const u32 (&a)[M_TILES][STEPS][4], const u8* b) {
   constexpr int ALONG = VALUES ? GROUP_BYTES : BLOCK_BYTES, ACROSS = VALUES ? BLOCK_BYTES : GROUP_BYTES;
@@ -91,14 +95,16 @@ DEV void multiply(float (&sums)[M_TILES][N][4], const u32 (&a)[M_TILES][STEPS][4
   }
 }
 
-// The running softmax of a warp's rows. Of each strip of 16, a lane has rows g and g + 8, which are its halves.
+// The online softmax of a warp's rows. Of each tile of 16 rows, a lane has rows g and g + 8, which are called its
+// halves.
 struct Softmax {
-  // Weights may grow to 2^8 before their base is raised, which spares nearly every tile the rescaling of the sums.
+  // Rescaling is lazy: weights may grow to 2^8 before their base is raised, so nearly every tile skips the rescaling of
+  // the sums.
   static constexpr float HEADROOM = 8.f, NO_BASE = -1e30f;
 
-  float sums[M_TILES][CHUNKS][4];  // of values times weights
+  float sums[M_TILES][CHUNKS][4];  // the accumulator of values times weights
   float base[M_TILES][2];          // the scaled score whose weight is 1
-  float weight[M_TILES][2];        // this lane's share of the sum of the weights
+  float weight[M_TILES][2];        // this lane's part of the sum of the weights
 
   // Turns a tile's scores into weights, laid out as the next product takes them.
   DEV void weigh(const float (&scores)[M_TILES][KEYS / 8][4], u32 (&weights)[M_TILES][KEYS / 16][4]) {
@@ -137,14 +143,15 @@ struct Softmax {
   }
 };
 
-// Grid (blocks of rows from `start` on, HEADS). `rows` is [patches][HIDDEN]: the queries, which the results replace. A
-// picture has `size` patches, and a block's rows may lie in several pictures.
+// The grid is (blocks of rows from `start` on, HEADS). `rows` is [patches][HIDDEN], and holds the queries, which the
+// results replace. A picture has `size` patches, and a block's rows may lie in several pictures. Keys and values are
+// double-buffered with cp.async.
 KERNEL(THREADS, BY_WARPGROUPS ? 1 : 2) attend(bf16* rows, const u8* keys, const u8* values, int patches, int size,
                                               int start) {
   release_next();
   await_previous();
-  const int first_row = start + blockIdx.x * WARPS * WARP_ROWS,
-            last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
+  const int first_row = start + blockIdx.x * WARPS * WARP_ROWS;
+  const int last_row = min(first_row + WARPS * WARP_ROWS, patches) - 1;
   const int first_key = first_row / size * size, end_key = (last_row / size + 1) * size;
   const int first_common = end_key - size, end_common = first_key + size;  // keys that every row sees, if any
   auto row_of = [&](int s, int h) { return first_row + warp_index() * WARP_ROWS + 16 * s + 8 * h + lane_index() / 4; };

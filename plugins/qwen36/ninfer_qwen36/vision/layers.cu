@@ -1,9 +1,10 @@
-// The tower's ops that treat each patch by itself. Constants: see RowOps in layers.py.
+// The vision tower's per-patch ops: pixel normalisation, position embeddings, LayerNorm, and bias with GELU. RowOps in
+// layers.py sets the constants.
 #include "patches.cuh"
 
 constexpr int PATCH_PIXELS = 256, PATCH_VALUES = 3 * 2 * PATCH_PIXELS;
 
-// One block for each patch. From [3 colours][frames][PATCH_PIXELS] to the same with two frames.
+// Normalises pixels from [3 colours][frames][PATCH_PIXELS] to the same shape with two frames. Each block has one patch.
 KERNEL(PATCH_VALUES / 8) normalise(const u8* pixels, int frames, const float* colours, bf16* out) {
   release_next();
   await_previous();
@@ -17,7 +18,8 @@ KERNEL(PATCH_VALUES / 8) normalise(const u8* pixels, int frames, const float* co
   store(out + blockIdx.x * PATCH_VALUES + first, values);
 }
 
-// The two cells of the table around a place, along one axis whose ends meet the table's.
+// Linear interpolation along one axis, with align_corners: the two cells of the table around a place, and the fraction
+// of each.
 struct Taps {
   int cells[2];
   float fractions[2];
@@ -30,7 +32,8 @@ struct Taps {
   }
 };
 
-// One block for each patch of a slab. Interpolates its row of the stream from [GRID_SIDE][GRID_SIDE][HIDDEN].
+// Starts a patch's row of the residual stream with its position embedding, interpolated bilinearly from
+// [GRID_SIDE][GRID_SIDE][HIDDEN]. Each block has one patch of a slab.
 KERNEL(128) place(const bf16* table, int first_patch, int height, int width, float* stream) {
   release_next();
   await_previous();
@@ -48,7 +51,8 @@ KERNEL(128) place(const bf16* table, int first_patch, int height, int width, flo
   }
 }
 
-// One warp for each patch, whose number is a multiple of 4. Each lane has four features in each pass.
+// Fused residual add and LayerNorm. Each warp has one patch, and the number of patches is a multiple of 4. Each lane
+// has four features in each pass.
 KERNEL(128) add_and_norm(float* stream, const bf16* update, const float* update_bias, const float* gain,
                          const float* bias, bf16* out) {
   release_next();
@@ -89,7 +93,8 @@ enum Activation { PLAIN, GELU, APPROXIMATE_GELU };
 
 DEV float exact_gelu(float x) { return x * fmaf(0.5f, erff(x * 0.70710678f), 0.5f); }
 
-// x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, with the tanh as a sigmoid in powers of two.
+// GELU's tanh approximation, `x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2`. The tanh is computed as a sigmoid in
+// base 2.
 DEV float approximate_gelu(float x) {
   constexpr float LINEAR = -2 * 0.79788456f * LOG2_E, CUBIC = 0.044715f * LINEAR;
   return __fdividef(x, 1.f + fast_exp2(x * fmaf(x * x, CUBIC, LINEAR)));

@@ -1,4 +1,5 @@
-// Where a patch lies in its picture, of `height` by `width` patches. Twin of Workspace.places in workspace.py.
+// A patch's row and column in a picture of `height` by `width` patches. Patches are numbered by 2 x 2 merge window.
+// This must match Workspace.places in workspace.py.
 struct Place {
   int row, column;
 
