@@ -13,6 +13,7 @@ from ninfer.chat.template import Template
 from ninfer.checkpoint import Checkpoint, StoredTensor, WeightLoader
 from ninfer.devices.program import Program, program
 from ninfer.devices.tensor import BF16, Tensor
+from ninfer.devices.workspace import Scratch
 from ninfer.errors import CheckpointError, ConstraintError, OptionError
 from ninfer.hookspecs import API_VERSION, hookimpl
 from ninfer.lru import SegmentCache
@@ -152,6 +153,7 @@ __all__ += [
     "Rule",
     "SchemaError",
     "Scores",
+    "Scratch",
     "Section",
     "SegmentCache",
     "SharedExpert",

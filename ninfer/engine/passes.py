@@ -33,6 +33,7 @@ _NORMS_A_LAYER = 2  # with another number, a chunk's parts are only less even
 
 
 def _forward(loaded_model: LoadedModel, batch: Batch) -> Features:
+    batch.device.release_scratch()
     layers = next(iter(loaded_model.drafters)).taps if loaded_model.drafters else ()
     features = loaded_model.model.embedding.columns
     tapped = batch.activations("tapped", len(layers) * features) if layers else None
@@ -197,6 +198,7 @@ class Round:
     def _sample_and_draft(self) -> None:
         """Samples every position, accepts the drafts that equal the samples, and drafts again."""
         with self._own_scratch():
+            self.batch.device.release_scratch()
             masks = self.masks.view((self.batch.tokens, self.masks.shape[2]))
             scores = score(self.batch, self.logits, self._loaded_model.token_limit, masks=masks)
             accept(self.batch, scores.sample(), self.reports)

@@ -10,6 +10,7 @@ import numpy as np
 from ninfer.arithmetic import ceil_div
 from ninfer.devices.device import Work
 from ninfer.devices.tensor import Tensor
+from ninfer.devices.workspace import Scratch
 from ninfer.engine.passes import Round, ShortChunk, chunk_of, dry_run_media, prefill, short_widths
 from ninfer.engine.pool import page_runs
 from ninfer.engine.widths import Widths
@@ -259,7 +260,7 @@ class ModelRunner:
         """Uses the kernels and the workspace that `prefill_and_rank` adds, on whatever the last pass has left."""
         ranking_buffers(self._device, longest)
         batch = chunk_of(self.loaded_model, 0, 0, min(longest, SHORT_PREFILL))
-        self._rank_prompt(batch, batch.activations("normed", self.loaded_model.model.head.columns), 0, 0)
+        self._rank_prompt(batch, batch.activations(Scratch.NORMED, self.loaded_model.model.head.columns), 0, 0)
 
     def _short_chunk_for(self, count: int) -> ShortChunk | None:
         return next((chunk for chunk in self._short_chunks if count <= chunk.width), None)

@@ -1,4 +1,4 @@
-"""--prefill-activations: which matrices a long prefill multiplies in 8 or 4 bits, and the check of that."""
+"""Activation quantisation (W8A8 and W4A4) in a long prefill: which matrices get it, and its check at start-up."""
 
 import itertools
 import logging
@@ -14,27 +14,29 @@ from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.options import Options
 from ninfer.weights.activation_formats import FP8, LOWBIT_FORMATS, LowbitFormat, LowbitRows
 from ninfer.weights.cuda_matrix import CudaMatrix
-from ninfer.weights.format import TILE_ROWS
+from ninfer.weights.format import EMBEDDING, HEAD, TILE_ROWS
 from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart, NumpyMatrix
 from ninfer.weights.tensors import as_packed
 
 log = logging.getLogger("ninfer")
 
 _FLAG = "--prefill-activations"
-_WIDE_ROLES = ("embedding", "head", "experts", "vision")  # by the word before the dot
-# Above the rounding of the sums, which FP8 tensor cores keep in fewer bits than float32, and far below any real fault.
+# The check's limit lies above the rounding of FP8 tensor cores, which accumulate in fewer bits than float32, and far
+# below the error of any real fault.
 _TOLERANCE = 0.02
 
 
 @attrs.define
 class ActivationQuant:
+    """Implements --prefill-activations for one model."""
+
     format: LowbitFormat
     asked_for: bool  # otherwise it takes only the matrices that the checkpoint was calibrated for
-    _matrices: dict[Matrix, Sequence[MatrixPart]] = attrs.field(factory=dict)  # each with its narrow parts
+    _matrices: dict[Matrix, Sequence[MatrixPart]] = attrs.field(factory=dict)  # each with its 8 or 4-bit parts
 
     @classmethod
     def choose(cls, options: Options, device: Device) -> "ActivationQuant | None":
-        """None keeps 16 bits."""
+        """Returns the format that the options and the card call for, or None to keep 16 bits."""
         name, card = options.prefill_activations, device.card
         capability = 0 if card is None else min(card.capability, 86) if options.portable_kernels else card.capability
         if name is None:
@@ -53,26 +55,28 @@ class ActivationQuant:
 
     @property
     def description(self) -> str | None:
-        """What a long prefill does, if that is not to keep 16 bits."""
+        """The format in use, or None for 16 bits. Stored prefix caches hash these words, so they must not change."""
         if not self._matrices:
             return None
         return self.format.name if self.asked_for else f"{self.format.name} where calibrated"
 
     def bind(self, device: Device, matrix: Matrix, parts: Sequence[MatrixPart], sensitive: Collection[str]) -> Matrix:
-        """The matrix, with narrow rows up to the first part that must keep 16 bits."""
+        """Returns the matrix with 8 or 4-bit rows, up to the first part that must keep 16 bits."""
         lowbit = list(itertools.takewhile(lambda part: part.role not in sensitive and self._takes(part), parts))
         if not lowbit or (matrix.paired and len(lowbit) < len(parts)):
             return matrix
         rows = sum(part.tiles * TILE_ROWS if device.card else part.source.shape[0] for part in lowbit)
-        # Only weights that are in that 4-bit format already: any others would lose far more than their activations.
-        too_few_bits = self.format.grouped and any(part.format.name != self.format.name for part in lowbit)
+        # W4A4 takes only weights that are in its format already. Others would lose far more than their activations.
+        too_few_bits = self.format.grouped and any(
+            part.format.tensor_core_format != self.format.name for part in lowbit
+        )
         scales = device.allocate(WEIGHTS, (rows,), np.float32)
         matrix = attrs.evolve(matrix, lowbit=LowbitRows(FP8 if too_few_bits else self.format, scales))
         self._matrices[matrix] = lowbit
         return matrix
 
     def require_use(self) -> None:
-        """Once the model is bound."""
+        """Refuses W4A4 if no matrix can take it. Call it once the model is bound."""
         if self.format.grouped and not any(rows.format.grouped for rows in self._rows().values()):
             name = self.format.name
             raise OptionError(
@@ -86,7 +90,7 @@ class ActivationQuant:
             run_sample(device, matrix)
 
     def start(self, device: Device) -> None:
-        """Once the weights are loaded: chooses their scales, and holds the card to the definition."""
+        """Chooses the loaded weights' scales, and checks the card against the reference implementation."""
         for matrix, parts in self._matrices.items():
             if isinstance(matrix, CudaMatrix):
                 cuda.choose_row_scales(device, matrix)
@@ -104,7 +108,7 @@ class ActivationQuant:
             log.warning("%s %s passes its check here, but its authors never ran it on a card", _FLAG, self.format.name)
 
     def _takes(self, part: MatrixPart) -> bool:
-        if part.role.partition(".")[0] in _WIDE_ROLES:
+        if part.role in (EMBEDDING, HEAD):
             return False
         return self.asked_for or bool((packed := as_packed(part.source, part.format)) and packed.calibrated)
 

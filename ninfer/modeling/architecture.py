@@ -21,6 +21,7 @@ class ModelInfo:
     max_context: int
     layers: int
     max_width: int = BASE_WIDTH  # up to 64, if its ops serve such rounds; only then do rounds grow by themselves
+    has_experts: bool = False  # it is a mixture of experts (MoE), which weight schemes learn from `Placement`
 
 
 class Model(Protocol):

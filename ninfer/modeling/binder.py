@@ -13,7 +13,7 @@ from ninfer.errors import CheckpointError
 from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.ops.norm.step import Norm
 from ninfer.weights.allocate import allocate_matrix
-from ninfer.weights.format import Placement, WeightFormat, WeightScheme
+from ninfer.weights.format import EMBEDDING, Placement, WeightFormat, WeightScheme
 from ninfer.weights.matrix import WEIGHTS, Matrix, MatrixPart
 from ninfer.weights.quantize import shared_peaks
 from ninfer.weights.tensors import RandomTensor, select_rows, stack_rows
@@ -55,6 +55,7 @@ class Weights:
     scheme: WeightScheme | None  # None keeps each tensor as stored
     random: bool
     role_formats: Mapping[str, str] = attrs.field(factory=dict)  # these overrule the scheme, except in drafters
+    has_experts: bool = False  # for `Placement`
     embedding_on_host: bool = False
     activation_quant: ActivationQuant | None = None  # never for drafters
     in_drafter: bool = False
@@ -62,9 +63,13 @@ class Weights:
     matrices: dict[Matrix, float] = attrs.field(factory=dict)  # each with the fraction of it that one token reads
     formats_used: set[str] = attrs.field(factory=set)
 
-    def for_drafter(self, checkpoint: Checkpoint | None = None) -> "Weights":
-        """Returns the binder for a drafter's weights, which are in the model's checkpoint or in one of their own."""
-        return attrs.evolve(self, checkpoint=checkpoint or self.checkpoint, in_drafter=True, role_formats={})
+    def for_drafter(self, checkpoint: Checkpoint | None = None, *, has_experts: bool = False) -> "Weights":
+        """Returns the binder for a drafter's weights, which are in the model's checkpoint or in one of their own.
+
+        `has_experts` says whether a checkpoint of their own is that of a MoE model.
+        """
+        weights = attrs.evolve(self, in_drafter=True, role_formats={})
+        return attrs.evolve(weights, checkpoint=checkpoint, has_experts=has_experts) if checkpoint else weights
 
     def has(self, name: str) -> bool:
         return self.random or name in self.checkpoint.tensors
@@ -91,17 +96,19 @@ class Weights:
         as_stored: Collection[str] = (),
         format: str | None = None,
         share_read: float = 1.0,
+        quantize_activations: bool = True,
     ) -> Matrix:
         """Fuses matrices that share an input (such as QKV), each in the format that the scheme gives its role.
 
         `gated` makes it a matrix for `gated_linear`. Roles in `as_stored` are too sensitive to quantise, and
         `format` overrules the scheme. `share_read` is how much of it one token needs, for the benchmark.
+        With `quantize_activations=False`, its inputs keep 16 bits whatever --prefill-activations says.
         """
         formats = {}
         for role, tensor in parts.items():
             name = format or tensor.stored.format
             if self.scheme and not format and role not in as_stored:
-                placement = Placement.of(tensor.name, self.checkpoint.config, self.architecture, role, self.in_drafter)
+                placement = Placement.of(tensor.name, self.architecture, role, self.in_drafter, self.has_experts)
                 name = self.scheme.format_for(placement)
             name = self.role_formats.get(role, name)
             self.formats_used.add(name)
@@ -111,11 +118,11 @@ class Weights:
             MatrixPart(role, tensor.stored, formats[role], peak): tensor.name
             for (role, tensor), peak in zip(parts.items(), peaks, strict=True)
         }
-        purpose = ON_HOST if self.embedding_on_host and "embedding" in parts else WEIGHTS
+        purpose = ON_HOST if self.embedding_on_host and EMBEDDING in parts else WEIGHTS
         matrix = allocate_matrix(self.device, list(bound), gated, purpose)
-        if self.activation_quant and not self.in_drafter:
+        if self.activation_quant and quantize_activations and not self.in_drafter:
             matrix = self.activation_quant.bind(self.device, matrix, list(bound), as_stored)
-        if self.matrices and share_read == 1 and "embedding" not in parts:  # models bind in the order of use
+        if self.matrices and share_read == 1 and EMBEDDING not in parts:  # models bind in the order of use
             next(reversed(self.matrices)).precede(matrix)
         self.matrices[matrix] = share_read
         self.loads.extend(self._matrix_load(name, matrix, part) for part, name in bound.items())

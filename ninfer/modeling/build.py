@@ -21,7 +21,7 @@ from ninfer.ops.attention.kv_codec import KvCodec
 from ninfer.ops.slots import STATE, RotaryShifts, SlotTable
 from ninfer.ops.verify.op import BASE_WIDTH
 from ninfer.options import Options
-from ninfer.weights.format import WeightFormat, WeightScheme
+from ninfer.weights.format import EMBEDDING, HEAD, WeightFormat, WeightScheme
 
 
 @attrs.frozen(kw_only=True)
@@ -83,6 +83,7 @@ class ModelSpec:
             find_format=self.find_format,
             scheme=self.scheme,
             role_formats=self.role_formats,
+            has_experts=self.info.has_experts,
             embedding_on_host=options.embedding_on_host,
             activation_quant=ActivationQuant.choose(options, device),
             random=random,
@@ -150,5 +151,5 @@ class ModelSpec:
         tied = f"{self.info.name} uses one table as embedding and output head"
         if self.options.embedding_on_host:
             raise OptionError(f"{tied}, and every round reads it whole; drop --embedding-on-host")
-        if self.role_formats.get("embedding") not in (None, self.role_formats.get("head")):
+        if self.role_formats.get(EMBEDDING) not in (None, self.role_formats.get(HEAD)):
             raise OptionError(f"{tied}; drop the flag for the embedding's format, and give the one for the head's")

@@ -19,13 +19,14 @@ class Conversion:
     drafter: Checkpoint | None  # from --draft-model
     model_name: str
     architecture: str
+    has_experts: bool = False  # for `Placement`
     scheme: WeightScheme | None
     find_format: Callable[[str], WeightFormat]
     verify: Callable[[Callable[[int, int], None]], None]  # finds damage in the sources, and reports its progress
 
     def format_for(self, tensor: str, role: str, in_drafter: bool) -> str | None:
         """Returns the format that loading with the same --weights would give a matrix. None keeps it as stored."""
-        placement = Placement.of(tensor, self.checkpoint.config, self.architecture, role, in_drafter)
+        placement = Placement.of(tensor, self.architecture, role, in_drafter, self.has_experts)
         return self.scheme.format_for(placement) if self.scheme else None
 
     def require_all_used(self, checkpoint: Checkpoint, prefix: str, taken: Collection[str]) -> None:

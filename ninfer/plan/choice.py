@@ -88,6 +88,7 @@ def conversion_of(registry: Registry, model: str, draft_model: str | None = None
         verify=audit.verify,
         model_name=chosen.info.name,
         architecture=chosen.architecture.name,
+        has_experts=chosen.info.has_experts,
         scheme=chosen.scheme,
         find_format=chosen.find_format,
     )

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import attrs
 import numpy as np
@@ -14,6 +14,8 @@ from ninfer.devices.program import Program
 TILE_ROWS = 16
 RECORD_COLUMNS = 128
 ROW_SCALES = "row_scales"
+# The roles of the two matrices that every `Model` has. Models make up all other roles, and the core knows none of them.
+EMBEDDING, HEAD = "embedding", "head"
 
 # Some rows of a quantised matrix, as files hold them: uint8 [rows, bytes] for each of the format's `plane_bytes`.
 # A format that `has_row_scales` adds "row_scales", float64 [rows], in which a file's divisor survives as a factor.
@@ -72,6 +74,7 @@ class WeightFormat(ABC):
     has_row_scales: bool = False
     scales_whole_matrix: bool = False  # `row_scales` is given the matrix's peak for every row
     decode_gain: float = 1.0  # with row scales: what the results of `decode` must be multiplied by
+    tensor_core_format: str | None = None  # the 4-bit format of --prefill-activations that holds its values exactly
 
     @abstractmethod
     def quantize(self, weights: np.ndarray) -> Planes:
@@ -98,13 +101,12 @@ class Placement:
     role: str  # "embedding", "head", "attention.query", "mlp.down", "experts.up", ...
     in_drafter: bool  # errors there cost speed and never change the answer
     layer: int | None = None
-    has_experts: bool = False  # the model does
+    has_experts: bool = False  # the model is a mixture of experts (MoE), as its `ModelInfo` says
 
     @classmethod
-    def of(cls, tensor: str, config: Mapping[str, Any], architecture: str, role: str, in_drafter: bool) -> "Placement":
-        """For the tensor of this Hugging Face name, in a checkpoint with this config."""
-        layer, text = re.search(r"\blayers\.(\d+)\.", tensor), config.get("text_config")
-        has_experts = bool((text if isinstance(text, Mapping) else config).get("num_experts"))
+    def of(cls, tensor: str, architecture: str, role: str, in_drafter: bool, has_experts: bool) -> "Placement":
+        """Returns the placement of the tensor with this Hugging Face name, which gives the layer."""
+        layer = re.search(r"\blayers\.(\d+)\.", tensor)
         return cls(architecture, role, in_drafter, int(layer[1]) if layer else None, has_experts)
 
 

@@ -98,8 +98,9 @@ class MtpProposer:
             raise OptionError(
                 f"--spec mtp needs a Qwen model, and {context.target_info.name} is none; use --spec ngram"
             )
-        location = context.options.draft_model
-        weights = context.weights.for_drafter(context.open_checkpoint(location)) if location else context.weights
+        weights = context.weights
+        if location := context.options.draft_model:
+            weights = weights.for_drafter(context.open_checkpoint(location), has_experts=weights.has_experts)
         if not weights.has("mtp.fc.weight"):
             raise CheckpointError(
                 f"{weights.checkpoint.location} has no MTP tensors, which saving with transformers drops; "

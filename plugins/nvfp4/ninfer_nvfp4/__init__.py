@@ -24,6 +24,7 @@ class Nvfp4(WeightFormat):
     fragment = program(Path(__file__).with_name("nvfp4.cu"))
     encodes_on_device = has_row_scales = scales_whole_matrix = True
     decode_gain = 256.0
+    tensor_core_format = "nvfp4"
 
     def row_scales(self, peaks: np.ndarray) -> np.ndarray:
         """Files store the reciprocal as float32, so that is what is rounded."""

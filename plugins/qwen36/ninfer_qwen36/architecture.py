@@ -41,7 +41,8 @@ class QwenArchitecture:
         config = Config.read(checkpoint)
         layers = len(config.attention_layers)
         size = _SIZES.get((config.hidden, layers))
-        return ModelInfo(f"{self.name}-{size}" if size else self.name, config.max_context, layers, max_width=64)
+        name, has_experts = f"{self.name}-{size}" if size else self.name, not isinstance(config.mlp, int)
+        return ModelInfo(name, config.max_context, layers, max_width=64, has_experts=has_experts)
 
     def build(self, weights: Weights, memory: SequenceMemory) -> Qwen:
         return Qwen(Config.read(weights.checkpoint), weights, memory)

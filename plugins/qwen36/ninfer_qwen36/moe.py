@@ -35,8 +35,9 @@ class MixtureOfExperts:
         rows = np.arange(count * 2 * width).reshape(count, 2, width)  # each expert has gate rows, then up rows
         parts = {"experts.gate": both.select(rows[:, 0].ravel()), "experts.up": both.select(rows[:, 1].ravel())}
         down = weights.tensor(f"{prefix}.experts.down_proj", count, hidden, width).stacked()
-        self._gate_up = weights.matrix(parts, gated=True, share_read=experts.per_token / count)
-        self._down = weights.matrix({"experts.down": down}, share_read=experts.per_token / count)
+        share_read = experts.per_token / count
+        self._gate_up = weights.matrix(parts, gated=True, share_read=share_read, quantize_activations=False)
+        self._down = weights.matrix({"experts.down": down}, share_read=share_read, quantize_activations=False)
 
     def __call__(self, batch: Batch, x: MatmulInput) -> Projection:
         device, per_token = batch.device, self._experts.per_token

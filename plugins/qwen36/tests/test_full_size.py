@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ninfer.check.inputs import read
-from ninfer.plugin import BF16, Projection, Residual, hookimpl
+from ninfer.plugin import BF16, Projection, Residual, Scratch, hookimpl
 from ninfer.testing.batches import make_batch
 from ninfer.testing.devices import open_runner, relative_error
 from ninfer_qwen36.config import CONFIG_27B
@@ -83,12 +83,12 @@ def run_layer(loaded_model, layer, inputs):
     device, added = loaded_model.device, []
     for start, width, prefill, pending in PASSES:
         batch = make_batch(device, [(0, start, width, pending)], width, loaded_model.table, prefill)
-        given = device.scratch("embedded", (width, inputs.shape[1]), np.float32)
+        given = device.scratch(Scratch.EMBEDDED, (width, inputs.shape[1]), np.float32)
         device.upload(given, inputs[start : start + width])
         residual = Residual(batch, Projection.of(given))
         layer(batch, residual)
         residual.normed(loaded_model.model.norm)
-        stream = read(device, Projection.of(device.scratch("residual", given.shape, np.float32)))
+        stream = read(device, Projection.of(device.scratch(Scratch.RESIDUAL, given.shape, np.float32)))
         added.append(stream - inputs[start : start + width])
     return added
 

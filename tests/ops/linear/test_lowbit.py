@@ -11,6 +11,7 @@ import pytest
 from ninfer.check.inputs import ArrayTensor, on_device
 from ninfer.devices.compiler import compile_cubin, in_parallel
 from ninfer.devices.dry import DryDevice
+from ninfer.devices.workspace import Scratch
 from ninfer.modeling.activation_quant import ActivationQuant
 from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.ops.linear.op import gated_linear, gated_mlp, linear
@@ -73,7 +74,7 @@ def as_read(batch, projection):
     """float32 [tokens, columns]: what the residual stream makes of it."""
     device, columns = batch.device, projection.pitch
     Residual(batch, projection).normed(Norm(on_device(device, np.ones(columns, np.float32)), 1e-6))
-    return device.download(device.scratch("residual", (batch.tokens, columns), np.float32))
+    return device.download(device.scratch(Scratch.RESIDUAL, (batch.tokens, columns), np.float32))
 
 
 def products(device, x, matrix):

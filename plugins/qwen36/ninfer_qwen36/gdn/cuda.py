@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ninfer.plugin import BF16, Batch, Program, Projection, Tensor, ceil_div, program
+from ninfer.plugin import BF16, Batch, Program, Projection, Scratch, Tensor, ceil_div, program
 from ninfer_qwen36.gdn.spec import HEAD, DeltaSpec
 
 _HERE = Path(__file__).parent
@@ -44,7 +44,7 @@ def _prefill(spec: DeltaSpec, batch: Batch, projected: Projection, out: Tensor) 
     kernels, chunks = _program(spec, "gdn_prefill.cu", **_input_constants(projected)), ceil_div(tokens, _CHUNK)
     qkv = device.scratch("gdn convolved", (tokens, channels), BF16)
     solved = device.scratch("gdn solved", (heads, chunks, _SOLVED_BYTES), np.uint8)
-    outputs = device.scratch("attention sums", (tokens, heads * HEAD), np.float32)  # idle in this layer
+    outputs = device.scratch(Scratch.ATTENTION_SUMS, (tokens, heads * HEAD), np.float32)  # idle in this layer
     source, spans = projected.tensor, batch.spans
     device.launch(kernels, "convolve", (channels // HEAD, chunks), 128, source, spans, spec.taps, spec.inputs, qkv)
     grid = heads, ceil_div(chunks, 4)

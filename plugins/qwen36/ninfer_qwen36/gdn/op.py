@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ninfer.plugin import Batch, Norm, Projection, SequenceMemory, Tensor
+from ninfer.plugin import Batch, Norm, Projection, Scratch, SequenceMemory, Tensor
 from ninfer_qwen36.gdn import cpu, cuda, reference
 from ninfer_qwen36.gdn.spec import HEAD, TAPS, DeltaSpec
 
@@ -48,7 +48,7 @@ class DeltaRule:
 
     def __call__(self, batch: Batch, projected: Projection) -> Tensor:
         """Returns [tokens, value heads x HEAD]. A prefill batch must find no records pending."""
-        out = batch.activations("attended", self.spec.value_heads * HEAD)
+        out = batch.activations(Scratch.ATTENDED, self.spec.value_heads * HEAD)
         _backend(batch).forward(self.spec, batch, projected, out)
         return out
 

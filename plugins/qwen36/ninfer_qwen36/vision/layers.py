@@ -32,7 +32,7 @@ class Dense:
 
     @classmethod
     def bind(cls, weights: Weights, name: str, role: str, rows: int, columns: int) -> "Dense":
-        matrix = weights.matrix({role: weights.tensor(f"{name}.weight", rows, columns)})
+        matrix = weights.matrix({role: weights.tensor(f"{name}.weight", rows, columns)}, quantize_activations=False)
         return cls(matrix, weights.array(weights.tensor(f"{name}.bias", rows)))
 
     def __call__(self, batch: Batch, x: Tensor, into_spare: bool = False) -> Product:

@@ -118,9 +118,8 @@ def _patch_embedding(weights: Weights, name: str, hidden: int) -> Dense:
     stored = None if weights.random else weights.checkpoint.tensors.get(f"{name}.weight")
     if stored is None or stored.shape != (hidden, 3, FRAMES, PATCH, PATCH):
         return Dense.bind(weights, name, "vision.patches", hidden, PATCH_VALUES)
-    matrix = weights.matrix(
-        {"vision.patches": NamedTensor(f"{name}.weight", Flattened(stored, (hidden, PATCH_VALUES)))}
-    )
+    flattened = NamedTensor(f"{name}.weight", Flattened(stored, (hidden, PATCH_VALUES)))
+    matrix = weights.matrix({"vision.patches": flattened}, quantize_activations=False)
     return Dense(matrix, weights.array(weights.tensor(f"{name}.bias", hidden)))
 
 

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ninfer.plugin import Batch, Tensor
+from ninfer.plugin import Batch, Scratch, Tensor
 from ninfer_qwen36.vision.config import MERGE, PATCH_VALUES, TOKEN_PATCHES, TowerConfig
 
 SLAB_PATCHES = 8192  # a multiple of 8, as keys are stored in groups of 8
 
 # For a slab's values: what a matmul gives by default, and what the next one gives while that is being read.
-PRODUCT, SPARE = "gated", "attended"
+PRODUCT, SPARE = Scratch.GATED, Scratch.ATTENDED
 
 
 class Slab(NamedTuple):
@@ -36,14 +36,15 @@ class Workspace:
         # A matmul unpacks its weights into the start of this buffer, and the text model's need far more of it.
         widest = max(TOKEN_PATCHES * hidden, config.output, config.mlp, PATCH_VALUES)
         unpacked_rows = 2 * (widest + 16)  # no matrix, with its padding, has more than 4 hidden weights for each
-        shared = device.scratch("dequantised weights", (unpacked_rows + capacity, hidden), np.float32)
+        shared = device.scratch(Scratch.DEQUANTISED, (unpacked_rows + capacity, hidden), np.float32)
         self.stream = shared[unpacked_rows:][:patches]  # the residual stream
 
         # The normed stream, which becomes the queries and then attention's output, each in the place of the last.
-        self.rows = device.scratch("projection", (capacity, hidden), dtype)[:patches]
+        self.rows = device.scratch(Scratch.PROJECTION, (capacity, hidden), dtype)[:patches]
         by_head = config.heads, -(-patches // 8) * 8, config.head_dim
         self.keys, self.values = (
-            device.scratch(name, (capacity + 8, hidden), dtype).view(by_head) for name in ("attention sums", "residual")
+            device.scratch(name, (capacity + 8, hidden), dtype).view(by_head)
+            for name in (Scratch.ATTENTION_SUMS, Scratch.RESIDUAL)
         )
         cuts = [slice(first, min(first + SLAB_PATCHES, patches)) for first in range(0, patches, SLAB_PATCHES)]
         self.slabs = [
