@@ -1,8 +1,8 @@
-"""Errors whose message is written for the user: it names the cause and the way out."""
+"""The errors of the Python API. Each message is written for the user, and names the cause and the way out."""
 
 
 class NinferError(Exception):
-    """Base of every error that ninfer raises on purpose."""
+    """The base class of every error that ninfer raises on purpose."""
 
 
 class OptionError(NinferError):

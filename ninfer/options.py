@@ -1,4 +1,4 @@
-"""What was asked for at start-up. Each option is declared once; the flags and the Python API both come from it."""
+"""The engine's start-up options. Each is declared once, and the flags and the Python API both come from that."""
 
 import functools
 import math
@@ -39,7 +39,7 @@ class Option:
         return flag_of(self.name)
 
     def parse(self, text: str) -> Any:
-        """One value as it is written on a command line."""
+        """Parses and checks one value as it is written on a command line."""
         if self.kind is str or text in self.choices:
             return self._check_one(text)
         try:
@@ -48,7 +48,7 @@ class Option:
             raise self._refusal(text) from None
 
     def check(self, value: Any) -> Any:
-        """The value in its normal form, or an OptionError that says what the option takes."""
+        """Returns the value in its normal form, or raises an OptionError that says what the option takes."""
         if value is None and self.default is None:
             return None
         if not self.repeats:
@@ -98,13 +98,13 @@ class FormatSwitch(Option):
 
 
 def spellings(option: Option) -> list[str]:
-    """A switch that is neither on nor off by default, or that is on, also has a --no- form."""
+    """Returns an option's flags for --help. A switch that is not off by default also has a --no- form."""
     negatable = option.kind is bool and option.default is not False
     return [option.flag, "--no-" + option.flag[2:]] if negatable else [option.flag]
 
 
 def option(kind: type, default: Any, help: str, **details: Any) -> Any:
-    """An attrs field that is an Option of the same name, and is checked by it. `details` are Option's fields."""
+    """Makes an attrs field that is checked by an Option of the same name. `details` are Option's other fields."""
 
     def check(value: Any, field: "attrs.Attribute[Any]") -> Any:
         return field.metadata["option"](field.name).check(value)
@@ -117,7 +117,7 @@ def option(kind: type, default: Any, help: str, **details: Any) -> Any:
 
 
 def declared_options(holder: type) -> list[Option]:
-    """The options that an attrs class declares with `option`."""
+    """Returns the options that an attrs class declares with `option`."""
     return [field.metadata["option"](field.name) for field in attrs.fields(holder) if "option" in field.metadata]
 
 
@@ -128,7 +128,7 @@ _model, _memory, _drafting, _cache, _vision, _scheduling, _kernels = (
 
 @attrs.frozen(kw_only=True)
 class CacheOptions:
-    """The context cache's part of Options."""
+    """The options of prefix caching, which the flags call the context cache."""
 
     no_prefix_reuse: bool = _cache(bool, False, "turn the context cache off")
     host_context_mib: float | str | None = _cache(
@@ -260,7 +260,7 @@ class Options(CacheOptions):
 
     @property
     def chunk_tokens(self) -> int:
-        """`prefill_chunk` in a plan's options, which have settled it."""
+        """The chunk size of chunked prefill. Only a plan's options are sure to have one."""
         assert self.prefill_chunk
         return self.prefill_chunk
 
@@ -268,7 +268,7 @@ class Options(CacheOptions):
     def from_keywords(
         cls, model: str | os.PathLike[str], keywords: Mapping[str, Any], plugin_options: Iterable[Option]
     ) -> "Options":
-        """Options from keyword arguments, which may also name the options that plugins declare."""
+        """Builds Options from keyword arguments, which may also name the options that plugins declare."""
         remaining, plugin_options = dict(keywords), list(plugin_options)
         of_plugins = {each.name: each.check(remaining.pop(each.name, each.default)) for each in plugin_options}
         known = [each.name for each in declared_options(cls)]

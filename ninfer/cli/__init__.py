@@ -64,7 +64,7 @@ def _run(words: list[str]) -> int:
     try:
         return importlib.import_module(f"ninfer.cli.{command}").main(words)
     except DoesNotFitError as error:
-        if command != "plan":  # which has printed it
+        if command != "plan":  # `ninfer plan` has already printed it
             log.info("%s\n", describe(error.plan))
         raise
 

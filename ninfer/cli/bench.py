@@ -1,4 +1,4 @@
-"""`ninfer bench`: prefill and decode speed, beside what the device's memory allows."""
+"""`ninfer bench`: measures prefill and decode speed, and compares them with the device's roofline."""
 
 import contextlib
 import itertools
@@ -89,7 +89,7 @@ def _decodes(arguments: Arguments) -> list[Decode]:
 
 
 def _prompts(arguments: Arguments) -> dict[str, Prefill | Gap | Turn | None]:
-    """The workloads that time a prompt, by their keys in the JSON."""
+    """Returns the workloads that time a prompt, by their keys in the JSON."""
     long, short, beside = arguments["prefill_tokens"], arguments["first_token_prompt"], arguments["neighbour_prefill"]
     if short is None:
         short = min(_SHORT_PROMPT, max(long, *(each.context for each in _decodes(arguments))))
@@ -124,7 +124,7 @@ def _plan(arguments: Arguments, registry: Registry, drafts: int | None = None) -
 
 
 def _measure(plans: list[ResidencyPlan], arguments: Arguments) -> Json:
-    """Only decoding is measured on the engines after the first."""
+    """Runs every workload on the first plan, and only the decode workloads on the others."""
     plan, options, repeats = plans[0], plans[0].options, arguments["repeats"]
     sensors = Sensors(gpu_index(options)) if plan.card else None
     figures: Json = {

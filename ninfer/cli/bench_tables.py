@@ -1,4 +1,4 @@
-"""The figures of `ninfer bench`, as text."""
+"""Formats the figures of `ninfer bench` as text."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ def number(value: float | None, form: str) -> str:
 
 
 def columns(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> str:
-    """All but the first `left` columns are aligned to the right."""
+    """Formats a table in which all but the first `left` columns are aligned to the right."""
     cells = [headings, *rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return format_table([*row[:left], *map(str.rjust, row[left:], widths[left:]), ""] for row in cells)
@@ -103,8 +103,8 @@ def _ceilings(figures: Json) -> Iterable[tuple[str, str]]:
         share = f"{decode['bandwidth_share']:.1%} of that"
         yield "weights read at", f"{decode['weight_bytes_per_second'] / 1e9:,.0f} GB/s, {share}"
     if rate := figures["matmul_flops_per_second"]:
-        narrow = figures["narrow_flops_per_second"]
-        in_8_bits = f", {narrow / 1e12:,.0f} in 8 bits" if narrow else ""
+        lowbit = figures["narrow_flops_per_second"]
+        in_8_bits = f", {lowbit / 1e12:,.0f} in 8 bits" if lowbit else ""
         yield "card multiplies", f"{rate / 1e12:,.0f} TFLOP/s in bfloat16{in_8_bits}"
 
 

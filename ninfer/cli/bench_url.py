@@ -1,4 +1,4 @@
-"""`ninfer bench --url`: loads an OpenAI-compatible server."""
+"""`ninfer bench --url`: runs a load test against an OpenAI-compatible server."""
 
 import json
 

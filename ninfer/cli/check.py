@@ -1,4 +1,4 @@
-"""`ninfer check`: runs each kernel on this machine's device, and compares it with its NumPy definition."""
+"""`ninfer check`: runs each kernel on this machine's device, and compares it with its reference implementation."""
 
 import functools
 import json
@@ -78,7 +78,7 @@ def find_target(options: Options) -> Target:
 
 
 def all_cases(registry: Registry, target: Target, portable: bool) -> list[Case]:
-    """Formats and codecs that have only a definition are left out on a GPU, which refuses them."""
+    """Lists the cases. On a GPU it leaves out formats and codecs that have only a reference implementation."""
     card = target.card
     formats = [each for each in registry.weight_formats if each.fragment or not card]
     codecs = [each for each in registry.kv_codecs if not card or (each.keys.fragment(64) and each.values.fragment(64))]

@@ -24,7 +24,7 @@ _MAX_BYTES = 1 << 20
 
 
 def read_config(path: str, command: str, vocabulary: Vocabulary) -> list[Source]:
-    """Weakest first: the keys at the top, those in upstream's tables, and those in the command's own."""
+    """Returns sources in rising priority: the top-level keys, upstream's tables, and the command's own table."""
     document, is_json = _load(path)
     reader = _Reader(Path(path).expanduser().parent, command, vocabulary)
     try:
@@ -54,7 +54,7 @@ class _Reader:
         return source
 
     def profile(self, document: Mapping[str, Any]) -> Source:
-        """The fork makes a command line of it: a string is a flag's text, and false leaves a switch out."""
+        """Reads the fork's JSON as a command line, as it does: a string is a flag's text, and false omits a switch."""
         source: Source = {}
         for key, value in document.items():
             spelling = self._find(key, key.replace("-", "_"))
@@ -74,7 +74,7 @@ class _Reader:
         return source
 
     def _find(self, key: str, name: str) -> Spelling | None:
-        """None for what only other commands take."""
+        """Looks a key up. Returns None for one that only other commands take."""
         if name not in self._vocabulary.names and not (name and {key, name} & self._of_any_command):
             raise self._unknown(key)
         return self._vocabulary.names.get(name)
@@ -122,7 +122,7 @@ def _flatten(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _constraint(table: dict[str, Any]) -> dict[str, Any]:
-    """The one field that its kind names."""
+    """Reduces [cli.constraint] to the one field that its `kind` names."""
     kind = table.pop("kind", "none")
     if kind not in ("none", *CONSTRAINT_OF_KIND):
         raise OptionError(f"cli.constraint.kind takes one of none, {', '.join(CONSTRAINT_OF_KIND)}, not {kind!r}")
@@ -133,7 +133,7 @@ def _constraint(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(path: str) -> tuple[dict[str, Any], bool]:
-    """The document, and whether it is JSON. No TOML starts with a brace."""
+    """Returns the document and whether it is JSON, which shows in its first brace: no TOML starts with one."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(_MAX_BYTES + 1)

@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
 
 @contextlib.contextmanager
 def _signals_as_ctrl_c() -> Iterator[None]:
-    """So that `kill` or a closed terminal removes the unfinished file too. Under nohup, SIGHUP stays ignored."""
+    """Makes `kill` or a closed terminal remove the unfinished file too. Under nohup, SIGHUP stays ignored."""
     with contextlib.ExitStack() as stack:
         for number in system.termination_signals():
             if signal.getsignal(number) == signal.SIG_DFL:

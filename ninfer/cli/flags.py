@@ -45,7 +45,7 @@ class Arguments:
         return self.given.get(name, self._declared[name].default)
 
     def among(self, options: Iterable[Option]) -> dict[str, Any]:
-        """The values that were given for these options."""
+        """Returns the values that were given for these options."""
         return {each.name: self.given[each.name] for each in options if each.name in self.given}
 
 
@@ -75,7 +75,7 @@ class Command:
         return any(each.name == "device" for options in self.groups.values() for each in options)
 
     def parse(self, argv: Sequence[str]) -> Arguments:
-        """Reads the command line, over the environment, over --config, and applies --log-level.
+        """Reads the command line, which overrides the environment, which overrides --config. Applies --log-level.
 
         Prints the help and exits if that was asked for.
         """
@@ -112,7 +112,7 @@ class Command:
         return "\n\n".join(sections)
 
     def _read_words(self, argv: Sequence[str], vocabulary: Vocabulary) -> tuple[list[str], Source]:
-        """The words that are no flags, and what the flags set."""
+        """Returns the positional arguments, and what the flags set."""
         by_flag = {each.flag: each for each in vocabulary.names.values()}
         models: list[str] = []
         typed: Source = {}
@@ -154,7 +154,7 @@ class Command:
 
 
 def engine_flags(registry: Registry) -> list[Option]:
-    """The kernel's start-up options, and those that plugins declare. Their help lists what is installed."""
+    """Returns the core's start-up options and those that plugins declare. Their help lists what is installed."""
     catalogs: dict[str, Catalog[Any]] = {
         "weights": registry.weight_schemes,
         "kv_dtype": registry.kv_codecs,

@@ -1,4 +1,4 @@
-"""How every command finds the installed plugins."""
+"""Finds the installed plugins for every command."""
 
 import importlib
 
@@ -9,7 +9,7 @@ from ninfer.registry import Registry
 
 
 def installed_plugins() -> Registry:
-    """Warns of those that are left out, before the flags are read: one of them may explain an unknown flag."""
+    """Finds the plugins and warns of faulty ones before the flags are read, as one may explain an unknown flag."""
     registry = find_plugins()
     configure_logging("warning")
     registry.warn_of_faults()
@@ -17,7 +17,10 @@ def installed_plugins() -> Registry:
 
 
 def find_plugins() -> Registry:
-    """A plugin's option may not be a flag of any command. Finding those imports them all, so only for outsiders."""
+    """Finds the plugins, and leaves out any whose option clashes with a command's flag.
+
+    Listing those flags imports every command, so it is done only if an outside plugin declares an option.
+    """
     registry = Registry()
     if all(offer.built_in for offer in registry.options.offers.values()):
         return registry

@@ -1,4 +1,4 @@
-"""Chat on a terminal."""
+"""The interactive chat on a terminal."""
 
 import contextlib
 import sys
@@ -50,7 +50,7 @@ def chat(service: Service, settings: Settings, print_token_ids: bool) -> None:
 
 
 def _read_message() -> str | None:
-    """None at the end of input. Ctrl-C drops what was typed."""
+    """Reads one message, or returns None at the end of input. Ctrl-C drops what was typed."""
     lines: list[str] = []
     try:
         while (line := _read_line("... " if lines else ">>> ")).endswith("\\"):
@@ -75,7 +75,7 @@ def _read_line(prompt: str) -> str:
 
 
 def _answer(service: Service, conversation: Conversation, settings: Settings, print_token_ids: bool) -> Reply | None:
-    """None if the turn was stopped or failed, and so is best forgotten."""
+    """Prints and returns the reply. Returns None if the turn was stopped or failed, and so is best forgotten."""
     try:
         request = service.input_processor.prepare(conversation, settings)
         with service.submit(request) as stream:

@@ -1,4 +1,4 @@
-"""`ninfer perplexity`: how well a model, as these flags load it, predicts a text."""
+"""`ninfer perplexity`: measures how well a model, as these flags load it, predicts a text."""
 
 import contextlib
 import functools
@@ -57,7 +57,7 @@ def command(registry: Registry) -> Command:
 
 
 def _engine_flags(registry: Registry) -> list[Option]:
-    """Those that bear on a prefill."""
+    """Returns the engine's flags that affect prefill, which is all that scoring runs."""
     flags = [each for each in engine_flags(registry) if each.name in _ENGINE_FLAGS or isinstance(each, FormatSwitch)]
     return [attrs.evolve(each, default=_KV_DTYPE) if each.name == "kv_dtype" else each for each in flags]
 
@@ -130,7 +130,7 @@ def _tokenize(corpus: Corpus, plan: ResidencyPlan) -> dict[Stream, list[int]]:
 
 
 def _report_folder(output: str | None) -> Path:
-    """Made before the work starts, so that no result is lost for want of a place."""
+    """Makes the report's folder before scoring starts, so that a bad path cannot lose a result."""
     try:
         if output is None:
             _REPORTS.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""`ninfer plan`: what the same flags would load, and whether it fits. Loads nothing."""
+"""`ninfer plan`: prints what the same flags would load, and whether it fits. It loads nothing."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. GB means GiB here, as it does on a graphics card's box."""
+    """Parses a size into bytes. GB means GiB here, as it does on a graphics card's box."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(?:i?B)?", text.strip(), re.IGNORECASE | re.ASCII)
     if not match or float(match[1]) == 0:
         raise OptionError(f"--gpu-memory takes a size with a unit, such as 24GiB or 23500MiB, not {text!r}")
@@ -51,7 +51,7 @@ def parse_size(text: str) -> int:
 
 
 def describe(plan: ResidencyPlan) -> str:
-    """The choices, where the memory goes, and what else would fit."""
+    """Formats a plan: its choices, where the memory goes, and what each memory-saving flag would gain."""
     largest = plan.fit_report.largest_context
     choices = [
         ("model", plan.model_name),

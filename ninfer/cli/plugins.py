@@ -1,4 +1,4 @@
-"""`ninfer plugins`: what each hook offers, and which package it comes from."""
+"""`ninfer plugins`: lists what each hook offers, and which package it comes from."""
 
 import json
 

@@ -85,7 +85,7 @@ def describe_finish(reply: Reply, settings: Settings) -> str:
 
 
 def _call_line(call: Call) -> str:
-    """In the shape that a message file's tool_calls have."""
+    """Formats a call as one line of JSON, in the shape that a message file's tool_calls have."""
     arguments = json.dumps({"input": call.arguments}, ensure_ascii=False) if call.custom else call.arguments
     on_one_line = " ".join(arguments.split("\n"))
     return f'{{"name": {json.dumps(call.name)}, "arguments": {on_one_line}}}\n'

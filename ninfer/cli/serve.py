@@ -1,4 +1,4 @@
-"""`ninfer serve`: the HTTP server."""
+"""`ninfer serve`: starts the HTTP server, and runs it until a signal stops it."""
 
 import contextlib
 import functools

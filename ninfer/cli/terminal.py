@@ -1,4 +1,4 @@
-"""What the commands write to stderr. A terminal gets a line that overwrites itself; a file gets plain lines."""
+"""The commands' logging, progress bars and tables. A terminal gets a tqdm bar, and a file one line for each stage."""
 
 import logging
 import shutil
@@ -33,7 +33,7 @@ class _StderrHandler(logging.Handler):
 
 
 def configure_logging(level: str, with_times: bool = False) -> None:
-    """A server's lines have times, and waitress's warnings join them."""
+    """Sends the log to stderr. For a server, `with_times` adds timestamps and waitress's warnings."""
     log.setLevel(LOG_LEVELS[level])
     log.handlers = [_StderrHandler()]
     log.propagate = False
@@ -101,7 +101,7 @@ def format_bytes(count: int) -> str:
 
 
 def format_table(rows: Iterable[Iterable[str]]) -> str:
-    """Left-aligned columns. A row may have fewer cells than the others."""
+    """Formats left-aligned columns. A row may have fewer cells than the others."""
     cells = [list(row) for row in rows]
     widths = [
         max((len(row[column]) for row in cells if column < len(row) - 1), default=0)

@@ -1,4 +1,4 @@
-"""The routes, as a Falcon app."""
+"""The HTTP routes, as a Falcon app. A generation route hands its body to an API's reader, and then to the Backend."""
 
 import datetime
 import functools
@@ -16,7 +16,7 @@ from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError, as_api_error, dialect_of, new_id
 from ninfer.server.guards import heap_trim
 from ninfer.server.guards.auth import AuthMiddleware
-from ninfer.server.guards.prompt_length import screen
+from ninfer.server.guards.prompt_length import refuse_oversized_prompt
 from ninfer.server.openai import chat_completions, completions, responses_input
 from ninfer.server.openai.response_store import ResponseStore
 from ninfer.server.parsing.fields import Fields, Json, describe, parse_body
@@ -24,7 +24,7 @@ from ninfer.server.parsing.token_id_lists import IdListParser
 from ninfer.server.request_log import RequestLog, RequestRecord, log_refusal
 from ninfer.server.writer import to_json
 
-_CLIENT_LEFT = 499  # nobody reads it
+_CLIENT_LEFT = 499  # nginx's status for a closed connection; no client ever reads it
 _RETRY_SECONDS = 2
 
 # The fields that make each route's prompt, the main one first.
@@ -36,12 +36,12 @@ _PROMPT_FIELDS = {
 }
 _COUNTED_ROUTE = {"/v1/messages/count_tokens": "/v1/messages", "/v1/responses/input_tokens": "/v1/responses"}
 
-# These routes get threads of their own, so that neither kind ever waits for the other, or for a reply.
-LANES = {("/health",): 1, tuple(_COUNTED_ROUTE): 2}
+# Paths -> threads. Health checks and token counts each get a pool, so they wait neither for each other nor for a reply.
+DEDICATED_POOLS = {("/health",): 1, tuple(_COUNTED_ROUTE): 2}
 
 
-def create_app(backend: Backend, request_log: RequestLog, gate: AuthMiddleware) -> falcon.App:
-    app = _app_without_routes(gate)
+def create_app(backend: Backend, request_log: RequestLog, auth: AuthMiddleware) -> falcon.App:
+    app = _app_without_routes(auth)
     routes = _Routes(backend, request_log)
     for path, suffix in {
         "/health": "health",
@@ -64,22 +64,22 @@ def create_app(backend: Backend, request_log: RequestLog, gate: AuthMiddleware) 
     return app
 
 
-def create_loading_app(gate: AuthMiddleware) -> falcon.App:
-    """Answers until the model has loaded, so that clients retry and a health check can tell slow from dead."""
+def create_loading_app(auth: AuthMiddleware) -> falcon.App:
+    """Answers 503 while the model loads, so that clients retry and a health check can tell slow from dead."""
 
     def refuse(req: Request, resp: Response, **route_fields: Any) -> None:  # Falcon's types insist on these names
-        resp.retry_after, req.context.logged = _RETRY_SECONDS, True  # clients poll, which is no news
+        resp.retry_after, req.context.logged = _RETRY_SECONDS, True  # clients poll, so this stays out of the log
         raise ApiError(503, "the model is still loading; try again shortly", "model_loading")
 
-    app = _app_without_routes(gate)
+    app = _app_without_routes(auth)
     app.add_sink(refuse)
     return app
 
 
-def _app_without_routes(gate: AuthMiddleware) -> falcon.App:
-    app = falcon.App(middleware=[_Middleware(gate)])
+def _app_without_routes(auth: AuthMiddleware) -> falcon.App:
+    app = falcon.App(middleware=[_Middleware(auth)])
     app.req_options.strip_url_path_trailing_slash = True
-    send_error = functools.partial(_send_error, gate)
+    send_error = functools.partial(_send_error, auth)
     app.add_error_handler(Exception, send_error)
     app.add_error_handler(falcon.HTTPError, send_error)  # or Falcon would word these itself
     app.add_route("/", _Page())
@@ -95,19 +95,19 @@ class _Page:
 
 
 class _Middleware:
-    """What comes before every route: its id, CORS and the gate."""
+    """Wraps every route. It gives the request an id, checks access, answers CORS preflights and trims the heap."""
 
-    def __init__(self, gate: AuthMiddleware) -> None:
-        self._gate = gate
+    def __init__(self, auth: AuthMiddleware) -> None:
+        self._auth = auth
 
     def process_request(self, request: Request, response: Response) -> None:
         request.context.id, request.context.logged = new_id("req_"), False
         response.set_header(dialect_of(request.path).request_id_header, request.context.id)
-        response.set_headers(self._gate.reply_headers)
-        if refusal := self._gate.refusal(request.method, request.path, request.get_header):
+        response.set_headers(self._auth.reply_headers)
+        if refusal := self._auth.refusal(request.method, request.path, request.get_header):
             raise refusal
         if request.method == "OPTIONS":
-            if self._gate.reply_headers:
+            if self._auth.reply_headers:
                 response.set_header("Access-Control-Allow-Methods", "GET, POST, DELETE, OPTIONS")
                 wanted = request.get_header("Access-Control-Request-Headers")
                 response.set_header("Access-Control-Allow-Headers", wanted or "Authorization, Content-Type, x-api-key")
@@ -187,27 +187,27 @@ class _Routes:
         raise ApiError(400, message, "background_not_supported")
 
     def _generate(self, request: Request, response: Response, read: Callable[[Fields, Backend], ParsedRequest]) -> None:
-        entry = RequestRecord(self._request_log, request.context.id, request.path)
-        request.context.logged = True  # by the entry
+        record = RequestRecord(self._request_log, request.context.id, request.path)
+        request.context.logged = True  # the record logs it
         try:
-            order = read(self._body(request), self._backend)
-            exchange = self._backend.submit(order, entry, request.env["waitress.client_disconnected"])
+            parsed = read(self._body(request), self._backend)
+            reply = self._backend.submit(parsed, record, request.env["waitress.client_disconnected"])
         except Exception as error:
             refusal = as_api_error(error)
             if refusal.code == "context_length_exceeded":
                 refusal.param = _PROMPT_FIELDS[request.path][0]
-            entry.fail(refusal)
+            record.fail(refusal)
             raise refusal from None
-        if order.writer.streaming:
-            response.content_type, response.stream = "text/event-stream; charset=utf-8", exchange
+        if parsed.writer.streaming:
+            response.content_type, response.stream = "text/event-stream; charset=utf-8", reply
             response.set_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})  # for proxies
-        elif (body := exchange.body()) is None:
+        elif (body := reply.body()) is None:
             response.status = _CLIENT_LEFT
         else:
             _send(response, body)
 
     def _body(self, request: Request) -> Fields:
-        """JSON whatever the content type says, since `curl -d` calls it a form."""
+        """Parses the body as JSON whatever its content type says, since `curl -d` calls it a form."""
         if (encoding := request.get_header("Content-Encoding") or "identity").lower() != "identity":
             message = f"the body's Content-Encoding is {describe(encoding)}; send it uncompressed"
             raise ApiError(415, message, param="Content-Encoding")
@@ -217,14 +217,14 @@ class _Routes:
         if request.path == "/v1/completions" and (body := self._id_lists.parse_body(data)):
             return body
         service, fields = self._backend.service, _PROMPT_FIELDS[_COUNTED_ROUTE.get(request.path, request.path)]
-        screen(
+        refuse_oversized_prompt(
             data, fields, service.input_processor.tokenizer, service.plan.max_context, request.path in _COUNTED_ROUTE
         )
         return parse_body(data)
 
 
 def _describe_model(model_id: str, max_context: int) -> Json:
-    """One object with the fields of both makers' APIs, and the context under each name that clients look for."""
+    """Builds one object for OpenAI's and Anthropic's model lists, with the context under each name that clients use."""
     created = int(time.time())
     return {
         "id": model_id,
@@ -244,7 +244,7 @@ def _send(response: Response, body: Json, status: int = 200) -> None:
 
 
 def _send_error(
-    gate: AuthMiddleware, request: Request, response: Response, error: Exception, params: dict[str, Any]
+    auth: AuthMiddleware, request: Request, response: Response, error: Exception, params: dict[str, Any]
 ) -> None:
     if isinstance(error, falcon.HTTPError):
         response.set_headers(error.headers or {})
@@ -252,7 +252,7 @@ def _send_error(
     else:
         failure = as_api_error(error)
     if not request.context.logged:
-        log_refusal(request.context.id, request.method, gate.redact(request.path), failure)
+        log_refusal(request.context.id, request.method, auth.redact(request.path), failure)
     heap_trim.drop_frames(error)
     dialect = dialect_of(request.path)
     _send(response, dialect.error_body(failure, request.context.id), dialect.status(failure))

@@ -1,4 +1,4 @@
-"""The model as the routes see it: an order goes in, and is followed until its reply ends or its client leaves."""
+"""Connects the routes to the engine. It submits a parsed request, and follows it until it ends or its client leaves."""
 
 import contextlib
 import functools
@@ -27,12 +27,12 @@ HEARTBEAT_SECONDS = 2.0
 
 @attrs.frozen
 class ParsedRequest:
-    """One request, read from any API."""
+    """A request in the form that all the APIs share."""
 
     prompt: Prompt
     overrides: RequestOverrides
     writer: Writer
-    more_prompts: Sequence[Prompt] = ()  # of a batch
+    more_prompts: Sequence[Prompt] = ()  # the rest of a batch of prompts
 
 
 class Backend:
@@ -47,26 +47,29 @@ class Backend:
         self._preparing = 0  # requests that are being tokenized, or whose grammar is being compiled
 
     def count_tokens(self, conversation: Conversation, overrides: RequestOverrides) -> int:
-        may_be_slow = self._holding_a_place() if conversation.attachments else contextlib.nullcontext()
+        may_be_slow = self._counting_as_queued() if conversation.attachments else contextlib.nullcontext()
         with _in_the_clients_words(overrides), may_be_slow:
             return len(self.service.input_processor.prompt(conversation, self._settings(overrides)).token_ids)
 
-    def submit(self, order: ParsedRequest, entry: RequestRecord, disconnected: Callable[[], bool]) -> "ResponseStream":
-        """Every refusal is raised here, before anything has been written."""
-        with _in_the_clients_words(order.overrides):
-            with self._holding_a_place():
-                prompts, prepare = (
-                    [order.prompt, *order.more_prompts],
-                    functools.partial(self._prepare, order.overrides),
-                )
-                choices = Choices(self.service, prompts, order.overrides, order.writer, prepare)
+    def submit(
+        self, parsed: ParsedRequest, record: RequestRecord, disconnected: Callable[[], bool]
+    ) -> "ResponseStream":
+        """Tokenizes and queues a request. Every refusal is raised here, before anything has been sent to the client."""
+        with _in_the_clients_words(parsed.overrides):
+            with self._counting_as_queued():
+                prompts = [parsed.prompt, *parsed.more_prompts]
+                prepare = functools.partial(self._prepare, parsed.overrides)
+                choices = Choices(self.service, prompts, parsed.overrides, parsed.writer, prepare)
             choices.submit_next()
-        entry.start(choices.prompt_tokens, choices.sampling, order.writer.streaming)
-        return ResponseStream(order.writer, choices, entry, disconnected)
+        record.start(choices.prompt_tokens, choices.sampling, parsed.writer.streaming)
+        return ResponseStream(parsed.writer, choices, record, disconnected)
 
     @contextlib.contextmanager
-    def _holding_a_place(self) -> Iterator[None]:
-        """Preparing can take seconds, and must not use up the threads that are kept for /health and refusals."""
+    def _counting_as_queued(self) -> Iterator[None]:
+        """Admission control: a request counts against the queue's limit while it is being prepared.
+
+        Preparing can take seconds, and must not use up the threads that are kept for /health and refusals.
+        """
         with self._lock:
             self.runtime.require_room(on_their_way=self._preparing)
             self._preparing += 1
@@ -92,22 +95,22 @@ class Backend:
         except OptionError:
             if settings.thinking_budget is None:
                 raise
-            # A budget loses to an output limit that has no room for it, and to a template that does not think.
+            # The budget is dropped if the output limit has no room for it, or if the template does not think.
             return input_processor.prepare(prompt, attrs.evolve(settings, thinking_budget=None))
 
 
 class ResponseStream:
-    """A submitted order. Iterating it gives a streamed reply's bytes; `body` waits for an unstreamed one.
+    """A submitted request. Iterating it yields a streamed reply's SSE frames, and `body` waits for an unstreamed one.
 
     The WSGI server calls `close` even if it never starts iterating, which a bare generator would not notice.
     """
 
     def __init__(
-        self, writer: Writer, choices: Choices, entry: RequestRecord, disconnected: Callable[[], bool]
+        self, writer: Writer, choices: Choices, record: RequestRecord, disconnected: Callable[[], bool]
     ) -> None:
         self._writer = writer
         self._choices = choices
-        self._entry = entry
+        self._record = record
         self._disconnected = disconnected
         self._body: Json | None = None
 
@@ -125,18 +128,18 @@ class ResponseStream:
                     writer.heartbeat()
         except Exception as error:
             failure = as_api_error(error)
-            self._entry.fail(failure)
-            writer.fail(failure, self._entry.request_id)
+            self._record.fail(failure)
+            writer.fail(failure, self._record.request_id)
             yield writer.flush()
 
     def body(self) -> Json | None:
-        """None if the client has left."""
+        """Waits for the whole reply. Returns None if the client has left."""
         try:
             while self._body is None and not self._disconnected():
                 self._advance()
         except Exception as error:
             failure = as_api_error(error)
-            self._entry.fail(failure)
+            self._record.fail(failure)
             raise failure from None
         finally:
             self.close()
@@ -144,12 +147,12 @@ class ResponseStream:
 
     def close(self) -> None:
         self._choices.close()
-        self._entry.cancel()
+        self._record.cancel()
 
     def _advance(self) -> None:
         if outcome := self._choices.advance():
             self._body = outcome.body
-            self._entry.finish(outcome.reply, outcome.reuse)
+            self._record.finish(outcome.reply, outcome.reuse)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Parallel sampling and batched prompts: runs each choice of a request as a job of its own."""
+"""Parallel sampling and batched prompts: each choice of a request runs as an engine job of its own."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +14,11 @@ from ninfer.messages import Reuse
 from ninfer.server.errors import ApiError
 from ninfer.server.parsing.fields import Json
 from ninfer.server.parsing.overrides import RequestOverrides
-from ninfer.server.writer import Writer, added_up
+from ninfer.server.writer import Writer, sum_replies
 from ninfer.service import Service
 
 MAX_PROMPT_LOGPROBS = 2**21  # in one reply, alternatives included; each takes some 200 bytes while it is written
-_POLL_SECONDS = 0.1  # how soon a client that left is noticed while nothing is being written to it
+_POLL_SECONDS = 0.1  # the longest that a disconnect goes unnoticed while nothing is being written
 
 Prompt = Conversation | str | Sequence[int]  # text and token ids skip the template
 
@@ -73,11 +73,13 @@ class Choices:
         self._fill_slots()
         body = None
         for position, index in enumerate(list(self._running)):
-            body = self._follow(index, 0 if position else _POLL_SECONDS)  # the others' rounds are the oldest's too
+            body = self._follow(
+                index, 0 if position else _POLL_SECONDS
+            )  # all are in one batch, so only the first waits
         if body is None or self._running or self._upcoming():
             return None
         replies, reuses = zip(*(self._finished[index] for index in sorted(self._finished)), strict=True)
-        return Outcome(body, added_up(replies, self._overrides.samples), reuses[0])
+        return Outcome(body, sum_replies(replies, self._overrides.samples), reuses[0])
 
     def close(self) -> None:
         for stream, _ in self._running.values():
@@ -88,7 +90,7 @@ class Choices:
         return self._next is not None
 
     def _fill_slots(self) -> None:
-        """A request that was accepted waits for room in a full queue as long as it would wait in it."""
+        """Submits more choices. If the queue is full, an accepted request waits for room up to the pending timeout."""
         options = self._service.plan.options
         try:
             while self._upcoming() and len(self._running) < options.max_concurrency:
@@ -101,7 +103,7 @@ class Choices:
             time.sleep(_POLL_SECONDS)
 
     def _follow(self, index: int, patience: float) -> Json | None:
-        """Returns what the writer makes of the reply, if it has ended."""
+        """Passes one choice's new events to its writer. Returns the writer's body once that choice has ended."""
         stream, writer = self._running[index]
         events: list[Event] = []
         event = stream.poll(patience)
@@ -143,7 +145,7 @@ def _limit_prompt_logprobs(count: int) -> None:
 
 
 def _without_output(reply: Reply) -> Reply:
-    """The engine always makes one token, which a request for none is not shown."""
+    """Hides the one token that the engine always generates, from a request that asked for none."""
     return attrs.evolve(
         reply, text="", reasoning="", token_ids=(), logprobs=(), reasoning_tokens=0, finish_reason="length"
     )

@@ -1,4 +1,4 @@
-"""A failure as HTTP reports it, and how each maker's API words one."""
+"""Maps exceptions to HTTP errors, and formats those as OpenAI's or Anthropic's API does."""
 
 import logging
 import re
@@ -29,7 +29,7 @@ _STATUS_AND_CODE: dict[type[errors.NinferError], tuple[int, str]] = {
 
 
 class ApiError(Exception):
-    """`status` and `code` are those of OpenAI's routes, and `param` is the field at fault."""
+    """An HTTP error. `status` and `code` are those of OpenAI's routes, and `param` is the field at fault."""
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -58,6 +58,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 class Dialect(Protocol):
+    """How one vendor's API reports errors."""
+
     request_id_header: str
 
     def status(self, error: ApiError) -> int: ...

@@ -1,4 +1,4 @@
-"""The Prometheus series of /metrics."""
+"""The Prometheus metrics that /metrics serves."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What the server is started with, beyond the engine's options."""
+"""The server's own start-up options. The engine's are in ninfer/options.py."""
 
 import attrs
 
@@ -35,7 +35,7 @@ class ServerOptions:
     ray_address: str | None = option(
         str, None, "Ray cluster for them (default: one of their own, on loopback)", metavar="ADDRESS"
     )
-    replica: str | None = None  # the name of the one that this server is; the ids of its Responses carry it
+    replica: str | None = None  # this server's name, if it is a replica; the ids of its Responses carry it
 
     def __attrs_post_init__(self) -> None:
         if self.ray_address and not self.replicas:

@@ -1,4 +1,4 @@
-"""Records what becomes of each request: in the log, the metrics and --request-log-jsonl. Never its text."""
+"""Records each request's outcome in the log, the metrics and --request-log-jsonl. Its text is never recorded."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ _ROUTE_WORDS = 8
 
 
 def log_refusal(request_id: str, method: str, path: str, error: ApiError) -> None:
-    """Logs the refusal of a request that has no Entry. Of its path, only what looks like a route's words is kept."""
+    """Logs the refusal of a request that has no RequestRecord. Path segments that may be keys or ids are masked."""
     words = (word if _ROUTE_WORD.fullmatch(word) else "*" for word in path.split("/")[:_ROUTE_WORDS])
     log.warning("%s %.10s %s rejected: %s", request_id, method, "/".join(words), _reason(error))
 
@@ -67,7 +67,7 @@ class RequestLog:
     records: RecordFile
 
     def throughput(self, seconds: float, before: Totals, after: Totals, now: Occupancy) -> None:
-        """Says nothing of an idle interval."""
+        """Logs the token rates and the load over an interval, unless the engine was idle throughout."""
         if before == after and not now.running:
             return
         prefill = (after.prefill_tokens - before.prefill_tokens) / seconds
@@ -87,7 +87,7 @@ class RequestLog:
 
 @attrs.define
 class RequestRecord:
-    """One generation request, from its arrival. Only the first outcome that it is told of counts."""
+    """Tracks one generation request from its arrival. Only the first outcome that is reported to it counts."""
 
     _request_log: RequestLog
     request_id: str
@@ -147,7 +147,7 @@ class RequestRecord:
 
 
 def _reason(error: ApiError) -> str:
-    """A refusal's message may quote the request, so only its code and field are kept. The engine's never do."""
+    """A refusal's message may quote the request, so only its code and field are kept. An engine error's never does."""
     if error.status >= 429:
         return f"{error.status} {error.code}: {error.message}"
     return f"{error.status} {error.code}" + (f" at {field}" if (field := _field(error)) else "")

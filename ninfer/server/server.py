@@ -1,4 +1,4 @@
-"""A server's life: listen, load the model, serve, and stop cleanly."""
+"""The server's life cycle: it listens, loads the model, serves, and stops cleanly."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,7 @@ import attrs
 from ninfer import system
 from ninfer.chat.settings import Settings
 from ninfer.errors import EngineStoppedError, OptionError
-from ninfer.server.app import LANES, create_app, create_loading_app
+from ninfer.server.app import DEDICATED_POOLS, create_app, create_loading_app
 from ninfer.server.backend import Backend
 from ninfer.server.guards.auth import AuthMiddleware
 from ninfer.server.metrics import Metrics
@@ -24,7 +24,7 @@ from ninfer.service import Service
 log = logging.getLogger(__name__)
 
 ENGINE_FAILED = 3  # the exit status
-FAILURE_GRACE_SECONDS = 5.0  # of answering 503, so that a supervisor's health check sees why the server went
+FAILURE_GRACE_SECONDS = 5.0  # the server answers 503 this long before it exits, so that a health check sees why
 _WATCH_SECONDS = 0.1
 
 
@@ -47,7 +47,7 @@ class Server:
         flags: Mapping[str, Any],
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
-        """`flags` are the values given for `default_flags`. Whatever can be refused is, before the model loads."""
+        """`flags` are the values given for `default_flags`. Bad options are refused before the model loads."""
         Settings(**flags)
         self._service, self._options = service, options
         engine = service.plan.options
@@ -57,9 +57,11 @@ class Server:
             address, port = listener.getsockname()[:2]
             self.url = url_of(address, port)
             held_requests = engine.max_concurrency + engine.max_pending_requests
-            gate = AuthMiddleware(options, address)
-            loading = create_loading_app(gate)
-            self._transport = Transport(loading, listener, gate, held_requests, LANES, options.max_request_mib)
+            auth = AuthMiddleware(options, address)
+            loading = create_loading_app(auth)
+            self._transport = Transport(
+                loading, listener, auth, held_requests, DEDICATED_POOLS, options.max_request_mib
+            )
             on_failure.callback(self._transport.close)
             warn_if_open(address, port, options)
             with contextlib.suppress(OptionError):  # if it cannot be built, the requests that need it are told
@@ -72,7 +74,7 @@ class Server:
             self._request_log = RequestLog(Metrics(service, backend.model_id), records)
             public = attrs.asdict(options) | {"api_key": options.api_key and "redacted"}
             records.write("server_start", model=backend.model_id, server=public, plan=service.plan.as_json())
-            self._transport.app = create_app(backend, self._request_log, gate)
+            self._transport.app = create_app(backend, self._request_log, auth)
             on_failure.pop_all()
         log.info(
             "serving %s at %s: context %d, KV pool %d tokens, %d running and %d waiting requests%s",
@@ -104,7 +106,7 @@ class Server:
         return ENGINE_FAILED
 
     def close(self) -> None:
-        """The engine goes first, so that every open request is told why it ends while it can still be written to."""
+        """Closes the engine first, so that every open request is told why it ends while its connection is still up."""
         self._service.close()
         self._transport.close()
         self._request_log.records.close()

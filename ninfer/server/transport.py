@@ -27,7 +27,7 @@ _LINGER_SECONDS = 30.0
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A listening socket, or the reason why there is none in the flags' words."""
+    """Returns a listening socket, or raises an OptionError that names --host and --port."""
     with contextlib.ExitStack() as on_failure:
         try:
             addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
@@ -54,14 +54,14 @@ class Transport:
         self,
         app: Callable[..., Any],
         listener: socket.socket,
-        gate: AuthMiddleware,
+        auth: AuthMiddleware,
         held_requests: int,
-        lanes: Mapping[tuple[str, ...], int],
+        dedicated_pools: Mapping[tuple[str, ...], int],
         max_mib: float,
     ) -> None:
         """`held_requests` may be running or waiting at once, and each keeps a thread.
 
-        `lanes` has paths that are served by a thread pool of their own, and its size.
+        `dedicated_pools` maps groups of paths to the size of a thread pool that serves only them.
         """
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request waits for a thread
         self.app = app  # may be replaced at any time
@@ -81,11 +81,11 @@ class Transport:
             log_socket_errors=False,
         )
         self._pools: dict[str, ThreadedTaskDispatcher] = {}
-        for paths, threads in lanes.items():
+        for paths, threads in dedicated_pools.items():
             pool = ThreadedTaskDispatcher()
             pool.set_thread_count(threads)
             self._pools |= dict.fromkeys(paths, pool)
-        server.channel_class, server.gate, server.add_task = _Channel, gate, self._dispatch
+        server.channel_class, server.auth, server.add_task = _Channel, auth, self._dispatch
         server.adj.socket_options = [*server.adj.socket_options, *system.keepalive_options()]
         self._server = server
         self._thread = threading.Thread(target=server.run, name="ninfer http", daemon=True)
@@ -112,7 +112,7 @@ class Transport:
 
 
 class _JsonErrorTask(ErrorTask):
-    """Words what waitress refuses by itself, such as too large a body, as the route's own errors are worded."""
+    """Formats waitress's own refusals, such as too large a body, as JSON errors of the route's API."""
 
     def execute(self) -> None:
         request: Any = self.request
@@ -122,23 +122,23 @@ class _JsonErrorTask(ErrorTask):
         else:
             error = ApiError(refusal.code, f"{refusal.reason}: {refusal.body}")
         server: Any = self.channel.server
-        path, gate = getattr(request, "path", ""), server.gate  # a malformed request line leaves no path
+        path, auth = getattr(request, "path", ""), server.auth  # a malformed request line leaves no path
         dialect, request_id = dialect_of(path), new_id("req_")
         # Waitress's message may quote a header, so the log gets the status alone.
         log_refusal(
-            request_id, getattr(request, "command", "?"), gate.redact(path), ApiError(error.status, refusal.reason)
+            request_id, getattr(request, "command", "?"), auth.redact(path), ApiError(error.status, refusal.reason)
         )
         body = json.dumps(dialect.error_body(error, request_id)).encode()
         self.status = f"{refusal.code} {refusal.reason}"
         self.response_headers = [("Content-Type", "application/json"), (dialect.request_id_header, request_id)]
-        self.response_headers += gate.reply_headers.items()
+        self.response_headers += auth.reply_headers.items()
         self.set_close_on_finish()
         self.content_length = len(body)
         self.write(body)
 
 
 class _Parser(HTTPRequestParser):
-    """Ends a request at its headers if the gate will not take its body. The app then refuses it, or needs none."""
+    """Ends an unauthorised request at its headers, with its body unread. The app refuses it, or needs no body."""
 
     def __init__(self, channel: "_Channel") -> None:
         super().__init__(channel.adj)
@@ -149,7 +149,7 @@ class _Parser(HTTPRequestParser):
         had_headers, consumed = self.headers_finished, super().received(data)
         if self.body_rcv is None:
             return consumed
-        if not had_headers and not self._server.gate.takes_body(self._header):
+        if not had_headers and not self._server.auth.takes_body(self._header):
             self.error, self.completed, self.body_rcv = None, True, None
             self.headers = {**self.headers, "CONNECTION": "close"}
         elif not self.error:
@@ -172,7 +172,7 @@ class _Channel(HTTPChannel):
         return _Parser(self)
 
     def leave_unread(self) -> None:
-        """From now on all that the client sends is discarded."""
+        """Discards all that the client sends from now on."""
         self._linger_until = time.monotonic() + _LINGER_SECONDS
 
     def received(self, data: bytes) -> bool:

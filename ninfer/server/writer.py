@@ -1,4 +1,4 @@
-"""What the APIs share in writing a reply: its events are grouped into parts, and parts become frames or one body."""
+"""The base of every API's reply writer. It groups events into parts, which become SSE frames or one JSON body."""
 
 import abc
 import itertools
@@ -13,7 +13,7 @@ from ninfer.chat.stream import Stream
 from ninfer.server.errors import ApiError, new_id
 from ninfer.server.parsing.fields import Json, portable
 
-# It writes ASCII, so that no line splitter trips.
+# The output is ASCII, since some clients' line splitters also break at Unicode line separators.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
@@ -30,7 +30,7 @@ class OutputPart:
 
     kind: Literal["reasoning", "text", "call"]
     index: int
-    name: str = ""  # of the tool
+    name: str = ""  # the tool's name, for a call
     custom: bool = False
     whole: bool = False  # it has ended, and was not cut short
     key: str = attrs.field(factory=lambda: new_id(""))  # unique, for the ids that the APIs give it
@@ -43,7 +43,7 @@ class OutputPart:
 
 
 class Writer(abc.ABC):
-    """Writes one reply. It is told of `begin`, `observe`, `take` and `finish` or `fail`, streamed or not.
+    """Writes one reply. Streamed or not, it gets calls to `begin`, `observe`, `take`, and `finish` or `fail`.
 
     Frames are made only for a stream, and pile up until `flush`, so that all that is ready goes in one write.
     """
@@ -61,14 +61,14 @@ class Writer(abc.ABC):
         return self
 
     def begin(self, prompt_tokens: int) -> None:
-        """The request has been accepted, and may still wait for a slot."""
+        """Called once the request has been accepted, when it may still be waiting for a slot."""
         self.prompt_tokens = prompt_tokens
 
     def observe(self, stream: Stream) -> None:  # noqa: B027 (most APIs have nothing to say)
-        """Called before each `take`, for what a stream tells beside its events."""
+        """Called before each `take`, to read a stream's progress and cache hits, which are not events."""
 
     def take(self, events: Iterable[Event]) -> None:
-        """Neighbouring pieces of one kind make one delta."""
+        """Adds events to the reply. Consecutive events of one kind are coalesced into one delta."""
         for kind, run in itertools.groupby(events, type):
             group: list[Any] = list(run)
             if kind is Text or kind is Reasoning:
@@ -85,7 +85,7 @@ class Writer(abc.ABC):
                 self._unsent_logprobs += filter(self._is_listed, group)
 
     def finish(self, reply: Reply) -> Json:
-        """Returns the whole body, having sent a stream's last frames."""
+        """Queues a stream's last frames, and returns the whole body."""
         self._end(whole=reply.unfinished_call is None and reply.finish_reason not in ("length", "context"))
         body = self._body(reply)
         if self.streaming:
@@ -153,7 +153,7 @@ class Writer(abc.ABC):
                 self._closed(part)
 
 
-def added_up(replies: Sequence[Reply], samples: int) -> Reply:
+def sum_replies(replies: Sequence[Reply], samples: int) -> Reply:
     """Returns the first reply, with the counts and times of all. A prompt counts once for its run of `samples`."""
     of_prompts = ("prompt_tokens", "cached_tokens", "prefill_seconds")
     of_output = ("reasoning_tokens", "decode_seconds", "decode_tokens", "rounds", "drafted_tokens", "accepted_tokens")
@@ -164,7 +164,7 @@ def added_up(replies: Sequence[Reply], samples: int) -> Reply:
 
 
 def logprobs_json(entries: Iterable[TokenLogprob]) -> list[Json]:
-    """As Chat Completions and Responses both list them."""
+    """Formats log-probabilities as Chat Completions and Responses both list them."""
 
     def candidate(each: Candidate) -> Json:
         return {"token": each.text, "logprob": each.logprob, "bytes": list(each.data)}

@@ -1,1 +1,1 @@
-"""The edge at which the flags of the C++ NInfer and its RTX 3090 fork become our options."""
+"""Translates the flags and config keys of the C++ NInfer ("upstream") and its RTX 3090 fork into our options."""

@@ -1,4 +1,4 @@
-"""What a file, the environment, a command line or keywords set, and how those combine into values of our options."""
+"""Merges the settings of config files, the environment, the command line or keywords into values of our options."""
 
 import contextlib
 import ipaddress
@@ -38,7 +38,7 @@ def add(source: Source, spelling: Spelling, value: Any, *, is_text: bool) -> Non
 
 
 def combine(sources: Iterable[Source], vocabulary: Vocabulary) -> tuple[dict[str, Any], list[str]]:
-    """Values by our options' names, of which a later source's beat an earlier one's, and notes for the log."""
+    """Returns values by our options' names, and notes for the log. A later source overrides an earlier one."""
     merged: Source = {}
     for source in sources:
         overridden = _overridden(_values(merged), _values(source))
@@ -50,7 +50,7 @@ def combine(sources: Iterable[Source], vocabulary: Vocabulary) -> tuple[dict[str
 
 
 def translate_keywords(keywords: Mapping[str, Any], options: Iterable[Option]) -> dict[str, Any]:
-    """For the Python API. Our own keywords, and unknown ones, are left as they are."""
+    """Translates the Python API's keywords. Our own keywords, and unknown ones, are left as they are."""
     vocabulary, source, left = Vocabulary(options), Source(), {}
     for name, value in keywords.items():
         if name in vocabulary.options or name not in vocabulary.names:
@@ -77,7 +77,7 @@ def _overridden(lower: Mapping[str, Any], higher: Mapping[str, Any]) -> set[str]
 
 
 def _settle(source: Source, vocabulary: Vocabulary, others: Mapping[str, Any]) -> dict[str, Any]:
-    """Applies what depends on several options, and refuses in the user's spelling what would be refused in ours."""
+    """Applies the rules that involve several options. A conflict is refused under the flag that the user typed."""
     values, held = {**_values(source), **others}, {}
     if values.get("api_key") is Special.NO_KEY:
         del values["api_key"]

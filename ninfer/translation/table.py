@@ -1,4 +1,4 @@
-"""Every flag and file key of the C++ NInfer or its fork that is not simply one of ours, and what it means here."""
+"""The translation table. It has each flag and config key of the C++ NInfer or its fork that differs from ours."""
 
 import enum
 import math
@@ -14,7 +14,7 @@ from ninfer.options import Option
 
 
 class Special(enum.Enum):
-    """Meanings that are no value of an option."""
+    """What a word may mean when it stands for no value of an option."""
 
     DEFAULT = enum.auto()  # as if nothing had set it, a file included
     NO_DRAFTER = enum.auto()  # also drops the options that need a drafter
@@ -45,7 +45,7 @@ IGNORED_VARIABLES = ("NINFER_CUDA_SYNC",)
 
 @attrs.frozen
 class Unit:
-    """How a flag's values are written, and their conversion. That raises ValueError for anything else."""
+    """How a flag's values are written. `convert` turns one into our unit, or raises ValueError."""
 
     description: str
     convert: Callable[[str], Any]
@@ -173,7 +173,7 @@ TABLE = (
 
 
 def size_host_cache(held: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Our options for the values of the held rows. A number for --host-context-mib beats them all."""
+    """Turns the held rows' values into our host cache options. A number for --host-context-mib overrides them all."""
     for row in TABLE:
         if row.name in held and row.takes and row.takes.needs and not held.get(row.takes.needs):
             raise OptionError(f"{row.takes.flag} needs --auto-host-cache; add that, or drop {row.takes.flag}")

@@ -1,4 +1,4 @@
-"""The names that a command answers to: its options, their opposites, and the table's rows. Reads one value of each."""
+"""Resolves every name that a command accepts (its options, their opposites and the table's rows), and reads values."""
 
 import contextlib
 import secrets
@@ -14,7 +14,7 @@ from ninfer.translation.table import DEFAULT, RESTORING_WORDS, TABLE, Row, Speci
 
 @attrs.frozen(kw_only=True)
 class CatalogOption(Option):
-    """Chooses among what plugins offer. Their names beat the table's words."""
+    """An option that chooses among what plugins offer. Their names take priority over the table's words."""
 
     offered: tuple[str, ...]
 
@@ -35,14 +35,14 @@ class Spelling:
         return self.syntax.kind is bool
 
     def read(self, value: Any, is_text: bool) -> dict[str, Any]:
-        """What this value sets. With `is_text` it is written as on a command line, and is one item of a list."""
+        """Returns the options that a value sets. With `is_text` it is command-line text, and one item of a list."""
         meaning = self._meaning(value, is_text)
         if meaning is Special.RANDOM:  # a server's seed has no default, since each request draws its own
             meaning = DEFAULT if self.syntax.default is None else secrets.randbits(64)
         return meaning if isinstance(meaning, dict) else {self.target: meaning}
 
     def note(self, value: Any) -> str:
-        """For the log, where the user does not get just what they asked for."""
+        """Returns a line for the log if the user does not get exactly what they asked for."""
         if self.row.ignored:
             return f"{self.flag} is ignored: {self.row.ignored}"
         if self._is_word(value) and isinstance(nearest := self.row.words[value], str):
@@ -86,12 +86,12 @@ class Spelling:
 
 
 class Vocabulary:
-    """An option's own name, a plugin's too, beats a row of the table and another switch's opposite."""
+    """One command's spellings. An option's own name, a plugin's too, wins over a table row and a switch's opposite."""
 
     def __init__(self, options: Iterable[Option]) -> None:
         self.options = {each.name: each for each in options}
         self.names = {name: Spelling(name, each, Row(name)) for name, each in self.options.items()}
-        self.keys: dict[str, Spelling] = {}  # of upstream's file, with their tables
+        self.keys: dict[str, Spelling] = {}  # the keys of upstream's file, as table.key
         for row in TABLE:
             if spelling := self._spelling(row):
                 if row.name and (row.name not in self.options or spelling.target == row.name):

@@ -16,7 +16,7 @@ from ninfer.server.backend import Backend, ParsedRequest
 from ninfer.server.errors import ApiError
 from ninfer.server.parsing.fields import Fields, refuse_foreign_formats
 from ninfer.server.parsing.overrides import RequestOverrides
-from ninfer.server.parsing.tool_changes import introduce, log_left_out, unavailable
+from ninfer.server.parsing.tool_changes import log_left_out, render_tools, render_unavailable
 
 # Claude Code's first system block. It differs between conversations, and means nothing to a model.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -34,7 +34,7 @@ def read_prompt(body: Fields) -> tuple[Conversation, RequestOverrides]:
     if "previous_message_id" in body.object("thread"):
         raise body.error("thread", "continues a conversation that is not stored here; send all of its messages")
     reader = _BlockReader(_tools(body))
-    body.objects("messages")  # refuses too many, and any that is not an object
+    body.objects("messages")  # this refuses too many messages, and any that is not an object
     given = body.require("messages", list)
     messages = merge_neighbours(read_messages(_still_shown(given), reader), ("system", "user", "assistant"))
     messages = [*_system(body, reader), *messages]
@@ -84,9 +84,9 @@ class _BlockReader(MessageReader):
         reference = part["tool"] if isinstance(part.get("tool"), Mapping) else part
         name = self._define(reference.get("definition")) or as_text(reference.get("tool_name") or reference.get("name"))
         if kind == "tool_removal" or name not in self._by_name:  # its MCP server may have gone since
-            return [unavailable(name or "that is meant here")]
+            return [render_unavailable(name or "that is meant here")]
         self._introduced.add(name)
-        return [introduce([self._by_name[name]])]
+        return [render_tools([self._by_name[name]])]
 
     def _define(self, definition: object) -> str | None:
         """Returns the name of the tool, or None for a definition that cannot be used."""
@@ -102,7 +102,7 @@ class _BlockReader(MessageReader):
 
 
 def _still_shown(messages: list[Object | None]) -> list[Object | None]:
-    """A system message may ask to be cleared once the user has spoken again. None keeps its place, for errors."""
+    """A system message may ask to be cleared once the user has spoken again. None keeps the indices right."""
     last_user = max((index for index, each in enumerate(messages) if each and each.get("role") == "user"), default=0)
     return [
         None if each and index < last_user and each.get("clear_at") == "next_user_message" else each

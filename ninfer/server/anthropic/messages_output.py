@@ -85,7 +85,7 @@ class MessagesWriter(Writer):
 
 
 def _block(part: OutputPart) -> Json:
-    """The part as it stands, which is empty when it opens. Clients want a signature, and none is ever checked."""
+    """Returns a part's content block, which is empty when it opens. Clients want a signature; none is ever checked."""
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": part.key if part.pieces else ""}
     if part.kind == "text":

@@ -1,4 +1,4 @@
-"""Decides from a request's headers alone whether it may come in: its Host, its Origin and its key."""
+"""Access control from a request's headers alone: it checks the Host, the Origin and the API key."""
 
 import hmac
 import ipaddress
@@ -11,7 +11,7 @@ from ninfer.server.parsing.fields import describe
 
 Headers = Callable[[str], str | None]  # a header's value, by its name in lower case
 
-_OPEN_PATHS = ("/", "/health")  # the page holds nothing of the server's, and asks for the key itself
+_OPEN_PATHS = ("/", "/health")  # the web UI holds no data of the server's, and asks for the key itself
 _CORS_HEADERS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "x-request-id, request-id"}
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 # Containers and virtual machines know their host by these names. Public DNS has no `.internal`.
@@ -50,7 +50,7 @@ class AuthMiddleware:
         return not self._foreign(headers) and self._has_key(headers)
 
     def redact(self, path: str) -> str:
-        """The path without the key, which a mistaken base URL may hold."""
+        """Returns the path without the key, which a mistaken base URL may hold."""
         return path.replace(self._key_text, "*") if self._key_text else path
 
     def _foreign(self, headers: Headers) -> ApiError | None:
@@ -70,7 +70,7 @@ class AuthMiddleware:
             return False
 
     def _is_own_page(self, origin: str, host: str, fetch_site: str | None) -> bool:
-        """A proxy may have rewritten `Host`. Then the browser's own word counts, or a name from --allowed-host."""
+        """Checks for the same origin. A proxy may rewrite `Host`, so Sec-Fetch-Site and --allowed-host count too."""
         (name, port), (own_name, own_port) = _name_and_port(origin), _name_and_port(host)
         if not (name and origin.startswith(("http://", "https://"))):
             return False

@@ -1,4 +1,4 @@
-"""Gives the memory of large requests back to the system."""
+"""Returns the memory of large requests to the operating system, so that the server's RSS does not ratchet up."""
 
 import traceback
 
@@ -8,7 +8,7 @@ _LARGE_BODY_BYTES = 1 << 18
 
 
 def trim_after(body_bytes: int) -> None:
-    """Releases the free pages amid the heap, which the many small objects of a large body leave."""
+    """Trims the heap after a large body, whose many small objects leave it fragmented."""
     if body_bytes >= _LARGE_BODY_BYTES:
         system.trim_heap()
 

@@ -1,4 +1,4 @@
-"""A pull parser for JSON that builds no values, so that a body of any size is looked into in constant memory."""
+"""A pull parser for JSON that builds no values, so that a body of any size is scanned in constant memory."""
 
 import json
 import re
@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_WINDOW_BYTES = 1 << 16  # for one call of a pattern, which holds the GIL
+_WINDOW_BYTES = 1 << 16  # the most that one regex call scans, since it holds the GIL
 _MAX_STEPS = 1 << 20  # about a second's work
-_STEPS_A_TURN = 256  # after which other threads are offered the GIL
+_STEPS_PER_YIELD = 256  # other threads are offered the GIL this often
 
 _GAP = re.compile(rb"[ \t\r\n,:]*")
 _CHARACTERS = re.compile(rb'(?:[^"\\]++|\\u....|\\[^u])*+', re.DOTALL)
@@ -40,9 +40,9 @@ class Scanner:
         self._steps = 0
 
     def peek(self) -> bytes:
-        """The first byte of the next value, or the bracket that ends the current list or object."""
+        """Returns the first byte of the next value, or the bracket that ends the current list or object."""
         self._steps += 1
-        if self._steps % _STEPS_A_TURN == 0:
+        if self._steps % _STEPS_PER_YIELD == 0:
             time.sleep(0)
         self._pass(_GAP)
         if self.position >= len(self.data) or self._steps > _MAX_STEPS:
@@ -50,14 +50,14 @@ class Scanner:
         return self.data[self.position : self.position + 1]
 
     def members(self) -> Iterator[str]:
-        """An object's keys. The caller consumes each one's value."""
+        """Yields an object's keys. The caller consumes each one's value."""
         self.position += 1
         while self.peek() != b"}":
             yield self.word()
         self.position += 1
 
     def entries(self) -> Iterator[int]:
-        """A list's indices. The caller consumes each entry."""
+        """Yields a list's indices. The caller consumes each entry."""
         self.position += 1
         index = 0
         while self.peek() != b"]":
@@ -74,7 +74,7 @@ class Scanner:
         return Span(start, self.position - 1)
 
     def word(self) -> str:
-        """A short string's text, the start of a long one's, and the empty string for any other value."""
+        """Consumes a value. Returns a short string's text, the start of a long one's, or "" for any other value."""
         if self.peek() != b'"':
             self.skip()
             return ""
@@ -105,7 +105,7 @@ class Scanner:
                 return
 
     def pieces(self, span: Span, most_bytes: int) -> Iterator[str]:
-        """A string's text, in pieces. A character that lies across a cut is left out."""
+        """Yields a string's text in pieces. A character that lies across a cut is left out."""
         start = span.start
         while start < span.end:
             end = self._match_end(_CHARACTERS, start, min(start + most_bytes, span.end))

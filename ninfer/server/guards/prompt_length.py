@@ -15,12 +15,12 @@ from ninfer.server.errors import ApiError
 from ninfer.server.guards.json_scanner import Scanner, Span, UnscannableError
 from ninfer.server.parsing.fields import MAX_OBJECTS
 
-_LEAST_BYTES, _LEAST_BYTES_WHEN_COUNTING = 1 << 18, 1 << 21  # a smaller body is parsed, and counted exactly
-_MARGIN = 1.1  # for the tokens that cuts add
-_BYTES_A_TOKEN = 6  # few prompts that fit have more, so few are tokenized twice
-_BYTES_A_TEXT = 24  # of the JSON around it
+_LEAST_BYTES, _LEAST_BYTES_WHEN_COUNTING = 1 << 18, 1 << 21  # a smaller body is just parsed, and counted exactly
+_MARGIN = 1.1  # cutting the text into pieces adds tokens
+_BYTES_PER_TOKEN = 6  # few prompts that fit have more bytes per token, so few are tokenized twice
+_BYTES_PER_TEXT = 24  # the JSON syntax around each text
 _PIECE_BYTES = 1 << 12
-_MAX_DEPTH = 8  # of lists and objects; a part of a tool's result in a message lies at 4
+_MAX_DEPTH = 8  # of nested lists and objects; a part of a tool result in a message lies at depth 4
 
 # The field that holds the text of a message or a part, by its `type`.
 _TEXT_FIELD = {
@@ -32,20 +32,22 @@ _TEXT_FIELD = {
     "function": "function",
     "document": "source",
 }
-_LAYOUT = re.compile(r"(?:\s|\\u....|\\.)+")  # of a call's arguments, which are parsed and written anew
+_LAYOUT = re.compile(r"(?:\s|\\u....|\\.)+")  # white space and escapes in a call's arguments, which get rewritten
 _ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id")
 _TOOL_FIELDS = ("name", "description", "parameters", "input_schema", "function")
 
 
-def screen(data: bytes, fields: tuple[str, ...], tokenizer: Tokenizer, max_context: int, counting: bool) -> None:
-    """`fields` are those at the body's top level that make the route's prompt.
+def refuse_oversized_prompt(
+    data: bytes, fields: tuple[str, ...], tokenizer: Tokenizer, max_context: int, counting: bool
+) -> None:
+    """Raises ContextLengthError if the prompt surely cannot fit. `fields` are the top-level fields that make it.
 
     A client that is `counting` tokens wants to learn by how much its prompt is too long, so only a huge one is refused.
     """
-    unchecked_bytes = max(_LEAST_BYTES_WHEN_COUNTING if counting else _LEAST_BYTES, _BYTES_A_TOKEN * max_context)
+    unchecked_bytes = max(_LEAST_BYTES_WHEN_COUNTING if counting else _LEAST_BYTES, _BYTES_PER_TOKEN * max_context)
     if len(data) > unchecked_bytes:
         with contextlib.suppress(UnscannableError):
-            _Screen(data, tokenizer, max_context, unchecked_bytes).read(fields)
+            _TokenCounter(data, tokenizer, max_context, unchecked_bytes).read(fields)
 
 
 class _Arguments(Span):
@@ -54,16 +56,16 @@ class _Arguments(Span):
     __slots__ = ()
 
 
-class _Screen:
+class _TokenCounter:
     def __init__(self, data: bytes, tokenizer: Tokenizer, max_context: int, unchecked_bytes: int) -> None:
         self._scanner, self._tokenizer, self._max_context = Scanner(data), tokenizer, max_context
-        self._unchecked_bytes = unchecked_bytes  # of text that may yet be found before any is tokenized
+        self._unchecked_bytes = unchecked_bytes  # this much more text may be found before any is tokenized
         self._closers = [text.strip("<>").encode() for text in tokenizer.control_ids if text.startswith("</")]
-        self._found: deque[Span] = deque()  # and not yet tokenized
+        self._found: deque[Span] = deque()  # texts that are not yet tokenized
         self._found_bytes = 0
         self._pending = ""  # short texts are tokenized together
         self._tokens = self._tokenized_bytes = 0
-        self._call_ids: set[int] = set()  # hashed, with the type of what had them
+        self._call_ids: set[int] = set()  # each is hashed with the type of its item
 
     def read(self, fields: tuple[str, ...]) -> None:
         scanner = self._scanner
@@ -131,7 +133,7 @@ class _Screen:
         # A reply may have its reasoning in its text, up to a closing tag, and the template may drop that.
         if is_reply and self._has_closing_tag(start):
             return []
-        if words["status"] == "incomplete" or words["clear_at"] or self._is_repeated(words):  # it may be left out
+        if words["status"] == "incomplete" or words["clear_at"] or self._is_repeated(words):  # the prompt may omit it
             return []
         if path.endswith(".function"):
             return texts.get("arguments", [])
@@ -165,12 +167,12 @@ class _Screen:
         size = sum(end - start for start, end in texts)
         self._found += texts
         self._found_bytes += size
-        self._unchecked_bytes -= size + _BYTES_A_TEXT * len(texts)
+        self._unchecked_bytes -= size + _BYTES_PER_TEXT * len(texts)
         while self._found and self._unchecked_bytes < 0:
             span = self._found.popleft()
             for piece in self._scanner.pieces(span, _PIECE_BYTES):
                 text = _LAYOUT.sub(" ", piece) if isinstance(span, _Arguments) else piece
-                self._pending += text.strip()  # as a template may
+                self._pending += text.strip()  # a template may strip it too
                 self._tokenized_bytes += min(_PIECE_BYTES, span.end - span.start)
                 if len(self._pending) >= _PIECE_BYTES // 4:
                     self._tokenize_pending()
@@ -179,10 +181,10 @@ class _Screen:
         self._tokens += len(self._tokenizer.encode_prompt(self._pending))
         self._pending = ""
         if self._tokens > _MARGIN * self._max_context:
-            # The message gives an estimate of the whole, from the share that was read.
+            # The message gives an estimate of the whole, from the fraction that was read.
             scanner = self._scanner
-            share = min(1, self._tokenized_bytes / self._found_bytes) * scanner.position / len(scanner.data)
-            raise ContextLengthError(int(self._tokens / share), self._max_context)
+            fraction = min(1, self._tokenized_bytes / self._found_bytes) * scanner.position / len(scanner.data)
+            raise ContextLengthError(int(self._tokens / fraction), self._max_context)
 
 
 def _require_room(path: str, index: int) -> None:

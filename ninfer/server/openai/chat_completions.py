@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""Reads a request of OpenAI's Chat Completions API (POST /v1/chat/completions), and writes its reply."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"modalities": (["text"], []), "moder
 
 
 def read(body: Fields, backend: Backend) -> ParsedRequest:
-    body.objects("messages")  # refuses too many
+    body.objects("messages")  # this refuses too many messages
     conversation = read_conversation(body.require("messages", list), read_tools(body))
 
     overrides = read_overrides(body)
@@ -70,7 +70,7 @@ def _take_function_call(overrides: RequestOverrides, body: Fields) -> None:
 
 
 class _ChatWriter(ChunkWriter):
-    _calls = 0  # opened so far
+    _calls = 0  # the number of tool calls opened so far
 
     def for_choice(self, index: int) -> "_ChatWriter":
         return type(self)(self._envelope, index)

@@ -1,4 +1,4 @@
-"""What Chat Completions and raw Completions share in writing: choices in chunks, then usage and timings."""
+"""The writer that Chat Completions and Completions share. It sends the choices in chunks, then usage and timings."""
 
 import abc
 import time
@@ -8,13 +8,13 @@ from ninfer.chat.stream import Stream
 from ninfer.server.errors import OPENAI, ApiError
 from ninfer.server.parsing.fields import Fields, Json
 from ninfer.server.parsing.overrides import RequestOverrides
-from ninfer.server.writer import OutputPart, Writer, added_up
+from ninfer.server.writer import OutputPart, Writer, sum_replies
 
 _FINISH_REASONS = {"tool_calls": "tool_calls", "length": "length", "context": "length"}
 
 
 class Envelope:
-    """What the writers of one request's choices share. `objects` are the `object` of the whole reply and of a chunk."""
+    """The state that the writers of one request's choices share. `objects` are a reply's and a chunk's `object`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class ChunkWriter(Writer):
 
     @abc.abstractmethod
     def _no_delta(self) -> Json:
-        """The choice of a chunk that adds no output."""
+        """Returns the choice of a chunk that adds no output."""
 
     @abc.abstractmethod
     def _whole_choice(self, reply: Reply) -> Json: ...
@@ -91,7 +91,7 @@ class ChunkWriter(Writer):
         return _FINISH_REASONS.get(reply.finish_reason, "stop")
 
     def _body(self, reply: Reply) -> Json:
-        """Returns nothing while other choices run."""
+        """Returns the whole reply's body, or an empty one while other choices still run."""
         envelope = self._envelope
         choice = {"index": self._index, **self._whole_choice(reply), "logprobs": None}
         choice["finish_reason"] = self._finish_reason(reply)
@@ -101,7 +101,7 @@ class ChunkWriter(Writer):
         if len(envelope.finished) < envelope.choices:
             return {}
         choices, replies = zip(*(envelope.finished[index] for index in range(envelope.choices)), strict=True)
-        costs = _costs(added_up(replies, envelope.samples))
+        costs = _costs(sum_replies(replies, envelope.samples))
         return {**envelope.head, "object": envelope.object, "choices": choices, **costs}
 
     def _finish_stream(self, reply: Reply, body: Json) -> None:
@@ -135,7 +135,7 @@ def _costs(reply: Reply) -> Json:
 def _timings(
     prompt_tokens: int, cached: int, prompt_seconds: float, output_tokens: int, timed: int, seconds: float
 ) -> Json:
-    """In llama.cpp's shape. The first output token comes with the prompt, so only `timed` were made in `seconds`."""
+    """Builds llama.cpp's `timings`. The first output token counts as prefill, so `seconds` cover `timed` tokens."""
 
     def phase(name: str, count: int, rated: int, seconds: float) -> Json:
         return {

@@ -1,4 +1,4 @@
-"""POST /v1/completions: prompts with no template, continued, and with `echo` also scored."""
+"""OpenAI's Completions API (POST /v1/completions). It continues raw prompts, and with `echo` also scores them."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -61,7 +61,7 @@ class _Echo:
         return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
 
     def logprobs(self, text: str, stream: Stream) -> Json:
-        """Nothing predicts the first token, so its entries are null."""
+        """Lists the prompt's log-probabilities. Nothing predicts the first token, so its entries are null."""
         name, decoded = self._name, self.tokenizer.decode(stream.prompt)
         added = len(decoded) - len(text) if decoded.endswith(text) else 0  # SentencePiece starts a text with a space
         lengths = (_characters(self.tokenizer.token_bytes(token)) for token in stream.prompt[:-1])
@@ -134,7 +134,7 @@ def _characters(data: bytes) -> int:
 
 
 def _top(alternatives: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """Of tokens that have the same text, as parts of characters do, the likeliest stands."""
+    """Maps texts to log-probabilities. Where tokens share a text, as partial characters do, the likeliest wins."""
     top: dict[str, float] = {}
     for text, logprob in alternatives:
         top.setdefault(text, max(LEAST_LOGPROB, logprob))

@@ -1,4 +1,4 @@
-"""Request fields that several of OpenAI's routes spell alike."""
+"""Reads the request fields that several of OpenAI's routes spell alike."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")  # the first that
 
 
 def take_format(overrides: RequestOverrides, form: Fields) -> None:
-    """Chat Completions' `response_format`, which nests the schema, or Responses' `text.format`, which does not."""
+    """Reads Chat Completions' `response_format`, which nests the schema, or Responses' flat `text.format`."""
     kind = form.choice("type", ("text", "json_object", "json_schema")) if form.json else "text"
     holder = form.object("json_schema") if "json_schema" in form else form
     if kind == "json_schema" or (kind == "json_object" and "schema" in holder):  # the second is llama.cpp's spelling
@@ -23,7 +23,7 @@ def take_format(overrides: RequestOverrides, form: Fields) -> None:
 
 
 def take_completion_fields(overrides: RequestOverrides, body: Fields) -> None:
-    """What Chat Completions and raw Completions have in common."""
+    """Reads the fields that Chat Completions and Completions have in common."""
     overrides.samples = body.get("n", int, default=1)
     if not 1 <= overrides.samples <= MAX_SAMPLES:
         raise body.error("n", f"must be from 1 to {MAX_SAMPLES}")
@@ -61,7 +61,7 @@ def take_constraints(overrides: RequestOverrides, body: Fields) -> None:
 
 
 def take_tool_choice(overrides: RequestOverrides, body: Fields, name_of: Callable[[Fields], str]) -> None:
-    """`name_of` reads a reference to a tool, which the routes write differently."""
+    """Reads the tool choice. `name_of` reads a reference to a tool, which the routes write differently."""
     overrides.take("parallel_tool_calls", body, "parallel_tool_calls", bool)
     if not isinstance(body.get("tool_choice", str, dict), dict):
         mode = body.choice("tool_choice", ("auto", "none", "required", "any"), "auto")

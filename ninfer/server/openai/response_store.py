@@ -1,4 +1,4 @@
-"""Keeps Responses in memory, for later requests to read or continue. The least recently used go first."""
+"""Keeps Responses in memory with LRU eviction, for later requests to read or continue."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from ninfer.server.parsing.fields import Fields, Json, describe
 
 _PAGE_SIZES = range(1, 101)
 _INPUT_ITEM_ID = re.compile(r"(?:msg|item)_(.+)_[0-9]+")
-_ITEM_OVERHEAD = 256  # bytes that Python spends on an entry, which is more than many an item
+_ITEM_OVERHEAD = 256  # bytes that Python spends on an entry, which is more than many items hold
 
 
 def input_item_id(prefix: str, response_id: str, index: int) -> str:
@@ -30,7 +30,7 @@ class StoredResponse:
     preserve_thinking: bool | None
 
     def page(self, query: Fields) -> Json:
-        """The input items that the query's `after`, `limit` and `order` ask for."""
+        """Returns the page of input items that the query's `after`, `limit` and `order` ask for."""
         limit = query.get("limit", str, default="20")
         if limit not in map(str, _PAGE_SIZES):
             raise query.error("limit", f"must be an integer from {_PAGE_SIZES[0]} to {_PAGE_SIZES[-1]}")
@@ -46,7 +46,7 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """Any thread may use it. Records are kept as JSON, whose size is exact and which the collector never walks.
+    """A thread-safe store. Records are kept as JSON, whose size is exact and which the garbage collector never walks.
 
     Output items are also kept on their own, in up to a quarter of the bytes. A client that sends references needs the
     items of all its turns, long after the records, which each hold a whole history, have pushed one another out.
@@ -61,7 +61,7 @@ class ResponseStore:
         self._bytes = self._item_bytes = 0
 
     def put(self, stored: StoredResponse) -> bool:
-        """False if it is larger than the whole store."""
+        """Stores a Response. Returns False if it is larger than the whole store."""
         record = json.dumps(attrs.astuple(stored, recurse=False), ensure_ascii=False).encode()
         if len(record) > self._max_bytes:
             return False

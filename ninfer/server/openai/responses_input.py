@@ -38,7 +38,7 @@ _UNSUPPORTED = ("conversation", "prompt", "moderation")
 
 @attrs.frozen
 class Prompt:
-    """What generating and counting both need of a request."""
+    """The part of a request that both generation and token counting need."""
 
     conversation: Conversation
     overrides: RequestOverrides

@@ -1,4 +1,4 @@
-"""Reads the input items of OpenAI's Responses API as turns, and refuses none."""
+"""Reads the input items of OpenAI's Responses API as chat turns. No item is ever refused."""
 
 import base64
 import binascii
@@ -10,7 +10,7 @@ from ninfer.chat.history import merge_neighbours
 from ninfer.chat.message_reader import MessageReader, Object, Piece, call_id, entries, thought_in, type_of
 from ninfer.server.openai.responses_tools import SEARCH, Origin, Toolbox
 from ninfer.server.parsing.fields import Fields
-from ninfer.server.parsing.tool_changes import introduce, unavailable
+from ninfer.server.parsing.tool_changes import render_tools, render_unavailable
 
 _OWN_REASONING = "ninfer."  # marks the `encrypted_content` that this server wrote
 _SKIPPED = ("compaction", "compaction_summary", "compaction_trigger", "reasoning_deadline")  # for OpenAI's models alone
@@ -24,13 +24,13 @@ def pack_reasoning(text: str) -> str:
 
 
 def kind_of(item: Object) -> str:
-    """The type may be left out of a message and of a reference."""
+    """Returns an item's type, which a message and a reference may leave out."""
     is_reference = "id" in item and item.get("role") is None and item.get("content") is None
     return type_of(item) or ("item_reference" if is_reference else "message")
 
 
 def read_items(items: Sequence[Fields], toolbox: Toolbox) -> list[Message]:
-    """Neighbouring reasoning, assistant and call items make one turn. The tools that items bring join `toolbox`."""
+    """Merges consecutive reasoning, assistant and call items into turns. Tools that items bring join `toolbox`."""
     reader = _ItemReader(toolbox, {call_id(item.json, "call_id") for item in items if _is_output(item.json)})
     return merge_neighbours((turn for item in items for turn in reader.item(item.json, item.path)), ("assistant",))
 
@@ -48,7 +48,7 @@ class _ItemReader(MessageReader):
         if kind == "reasoning":
             reasoning = thought_in(item.get("content")) or _unpack_reasoning(item) or _summary(item)
             return [Message("assistant", "", reasoning)] if reasoning else []
-        if kind == "item_reference":  # which the store could not resolve
+        if kind == "item_reference":  # the store could not resolve it
             return _lost(as_text(item.get("id")), where)
         if kind.endswith("_call"):
             return self._call(item, kind, where)
@@ -81,7 +81,7 @@ class _ItemReader(MessageReader):
 
     def _output(self, item: Object, where: str) -> list[Piece]:
         if type_of(item) == f"{SEARCH}_output":
-            return [introduce(self._toolbox.load(item.get("tools"))) or "No tools were found."]
+            return [render_tools(self._toolbox.load(item.get("tools"))) or "No tools were found."]
         name = next((name for name in _RESULT_FIELDS if item.get(name) is not None), "output")
         return self.parts(item.get(name), f"{where}.{name}")
 
@@ -90,8 +90,8 @@ class _ItemReader(MessageReader):
         lists = change if isinstance(change, dict) else {"add": change}
         added = self._toolbox.load(lists.get("add") or lists.get("replace"))
         removed = (each.get("name") for _, each in entries(lists.get("remove"), "") if isinstance(each, dict))
-        introduced = introduce(tool for tool in added if not tool.listed)
-        return introduced + "".join(unavailable(as_text(name)) for name in removed if name)
+        introduced = render_tools(tool for tool in added if not tool.listed)
+        return introduced + "".join(render_unavailable(as_text(name)) for name in removed if name)
 
 
 def _is_output(item: Object) -> bool:
@@ -99,7 +99,7 @@ def _is_output(item: Object) -> bool:
 
 
 def _unpack_reasoning(item: Object) -> str:
-    """Returns nothing for another server's `encrypted_content`."""
+    """Decodes our own `encrypted_content`. Another server's gives the empty string."""
     packed = as_text(item.get("encrypted_content"))
     if not (packed.startswith(_OWN_REASONING) and packed.isascii()):
         return ""
@@ -114,6 +114,6 @@ def _summary(item: Object) -> str:
 
 
 def _lost(item_id: str, where: str) -> list[Message]:
-    """The id's prefix tells what the item was. Lost reasoning needs no notice, as templates drop most of it anyway."""
+    """Puts a notice in an evicted item's place. Reasoning (rs_) needs none, as templates drop most of it anyway."""
     notice = Notice.instead_of("an earlier item", "it is no longer stored", where)
     return [Message.of("assistant", [Notice("", notice.entry) if item_id.startswith("rs_") else notice])]

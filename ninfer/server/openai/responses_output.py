@@ -38,7 +38,7 @@ class ResponsesWriter(Writer):
     ) -> None:
         """`echo` is the id, and what the Response repeats of the request. `keep` stores it, and says if it could.
 
-        The switches also give the whole reasoning as `encrypted_content`, and as the summary.
+        `packs_reasoning` also gives the whole reasoning as `encrypted_content`, and `summarises` as the summary.
         """
         super().__init__(streaming)
         self._packs_reasoning = packs_reasoning
@@ -62,7 +62,7 @@ class ResponsesWriter(Writer):
         self._event("in_progress", response=self._in_progress)
 
     def heartbeat(self) -> None:
-        """Codex's idle timer ignores comments, so an event goes with each."""
+        """Codex's idle timer ignores SSE comments, so an event goes with each heartbeat."""
         super().heartbeat()
         self._event("in_progress", response=self._in_progress)
 
@@ -141,7 +141,7 @@ class ResponsesWriter(Writer):
         return _ITEMS[self._kind(part)][0] + part.key
 
     def _item(self, part: OutputPart) -> Json:
-        """The part as it stands, which is empty when it opens."""
+        """Returns the output item for a part as it stands, which is empty when the part opens."""
         kind = self._kind(part)
         item: Json = {"id": self._id(part), "type": kind, "status": "completed" if part.whole else "incomplete"}
         if part.kind != "call":

@@ -21,7 +21,7 @@ _SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string
 
 @attrs.frozen
 class Origin:
-    """What the client declared."""
+    """A tool's kind and name as the client declared them."""
 
     kind: str  # function, custom or tool_search
     name: str
@@ -33,7 +33,7 @@ class Origin:
 
 
 def flat_name(reference: Fields) -> str:
-    """What the prompt calls the tool of a tool choice."""
+    """Returns the name that the prompt has for the tool of a tool choice."""
     reference = reference.object("function") if "function" in reference else reference
     return Origin("function", reference.require("name", str), reference.get("namespace", str)).flat_name
 

@@ -1,4 +1,4 @@
-"""The page at `/`: one document with its style and script inside, which loads nothing else."""
+"""The web UI at `/`. It is one document with its style and script inlined, and loads nothing else."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""Reads a request's JSON, so that whatever is wrong with it is a 400 that names the field."""
+"""Typed access to a request's JSON. Whatever is wrong with a field becomes a 400 that names it."""
 
 import json
 import math
@@ -50,7 +50,7 @@ class Fields:
         return f"{self.path}.{name}" if self.path and name else self.path or name
 
     def error(self, name: str, complaint: str, code: str = "invalid_value") -> ApiError:
-        """The refusal of one field, or of this whole object if `name` is empty."""
+        """Builds the error for one field, or for this whole object if `name` is empty."""
         return ApiError(400, f"{self.path_of(name)} {complaint}", code, self.path_of(name))
 
     def get(self, name: str, *kinds: type, default: Any = None) -> Any:
@@ -70,18 +70,18 @@ class Fields:
         return self.get(name, *kinds)
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
-        """Required unless it has a default."""
+        """Reads one of `choices`. The field is required unless there is a default."""
         value = self.require(name, str) if default is None else self.get(name, str, default=default)
         if value not in choices:
             raise self.error(name, f"must be one of {', '.join(choices)}, not {describe(value)}")
         return value
 
     def object(self, name: str) -> "Fields":
-        """Empty if absent."""
+        """Reads a nested object, which is empty if the field is absent."""
         return Fields(self.get(name, dict, default={}), self.path_of(name))
 
     def objects(self, name: str) -> list["Fields"]:
-        """Nulls among them are skipped."""
+        """Reads a list of objects, and skips any nulls in it."""
         items = self.get(name, list, default=[])
         if len(items) > MAX_OBJECTS:
             raise self.error(name, f"has {len(items):,} entries; send at most {MAX_OBJECTS:,}")
@@ -89,7 +89,7 @@ class Fields:
         return [Fields(item, f"{path}[{index}]") for index, item in enumerate(items) if item is not None]
 
     def strings(self, name: str) -> tuple[str, ...]:
-        """A list of strings, or one alone."""
+        """Reads a list of strings, or a single string."""
         value = self.get(name, str, list, default=[])
         items = [value] if isinstance(value, str) else value
         if not all(isinstance(item, str) for item in items):
@@ -168,7 +168,7 @@ def _is_portable(document: Any) -> bool:
 
 
 def describe(value: object) -> str:
-    """A value as a message may quote it: briefly."""
+    """Describes a value for an error message. A short string is quoted, and anything else is named by its type."""
     if isinstance(value, str) and len(value) <= 80:
         return json.dumps(value, ensure_ascii=False)
     return _KIND_NAMES.get(type(value), "null")

@@ -1,4 +1,4 @@
-"""The settings that a request asks for, and how they combine with the server's flags."""
+"""Collects a request's sampling parameters and other settings, and merges them with the server's defaults."""
 
 import secrets
 from collections.abc import Mapping
@@ -22,12 +22,12 @@ _THINKING = ("thinking", "reasoning_effort", "thinking_budget")
 
 
 def default_flags() -> list[Option]:
-    """The settings that the server also takes as flags, for requests that leave them out."""
+    """Returns the settings that the server also takes as flags, for requests that leave them out."""
     return [each for each in declared_options(Settings) if each.name in _SERVER_WIDE]
 
 
 class RequestOverrides:
-    """Keywords for Settings, each with the name that the request's API has for it."""
+    """The keywords for Settings that a request gives, each with the JSON field that it came from."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
@@ -38,7 +38,7 @@ class RequestOverrides:
         self._fields: dict[str, str] = {}
 
     def set(self, setting: str, value: Any, field: str) -> None:
-        """None asks for nothing."""
+        """Records a setting and its field. A value of None leaves the setting as it was."""
         if value is not None:
             self.values[setting], self._fields[setting] = value, field
         self._fields.setdefault(setting, field)
@@ -47,7 +47,7 @@ class RequestOverrides:
         self.set(setting, fields.get(name, *kinds), fields.path_of(name))
 
     def take_common(self, body: Fields) -> None:
-        """Reads what every route takes, whether or not its maker's API has it: the sampler's fields, and thinking."""
+        """Reads what every route takes, whether or not the vendor's API has it: sampling and thinking fields."""
         self.take("repetition_penalty", body, "repeat_penalty", float)  # llama.cpp's name
         for name in _SAMPLING:
             self.take(name, body, name, int if name == "top_k" else float)
@@ -77,9 +77,9 @@ class RequestOverrides:
         self.set(setting, stops, name)
 
     def settings(self, flags: Mapping[str, Any], options: ServerOptions, thinks_by_default: bool | None) -> Settings:
-        """The request beats the flags. `flags` are the values given for `default_flags`.
+        """Builds the Settings, in which the request wins over the flags. `flags` are the values of `default_flags`.
 
-        `thinks_by_default` is the template's habit, or None where there can be no thinking. A default effort or
+        `thinks_by_default` is the template's default, or None if the model cannot think. A default effort or
         budget applies to a request that thinks, and never makes one think.
         """
         merged = {"seed": secrets.randbits(64), **flags, **self.values}
@@ -101,7 +101,7 @@ class RequestOverrides:
         return Settings(**merged)
 
     def thinking(self) -> dict[str, Any]:
-        """Settles what the request says of thinking, since clients send a switch beside a standing effort or budget.
+        """Reconciles the request's thinking fields, since clients send a switch beside a standing effort or budget.
 
         A budget of 0 turns thinking off, and a negative one is none. Otherwise the switch wins over both.
         """

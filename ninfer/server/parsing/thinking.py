@@ -1,4 +1,4 @@
-"""The many spellings of whether to think, how hard and for how long. Every route reads all of them.
+"""Reads the many spellings of the thinking switch, the reasoning effort and the budget. Every route takes them all.
 
 They come from OpenAI, Anthropic, vLLM, SGLang, llama.cpp, Ollama, LM Studio, OpenRouter, DeepSeek and DashScope.
 """
@@ -15,11 +15,11 @@ _ON = ("on", "enabled", "adaptive", "true")
 _UNDECIDED = ("", "auto", "default")
 _PASSED_AS_SETTINGS = ("enable_thinking", "preserve_thinking", "reasoning_effort")
 
-Wish = tuple[str, Any, str]  # a setting, its value, and the field that it came from
+Override = tuple[str, Any, str]  # a setting, its value, and the field that it came from
 
 
-def thinking_overrides(body: Fields) -> Iterator[Wish]:
-    """Yields the weakest first: a template variable beats a top-level field."""
+def thinking_overrides(body: Fields) -> Iterator[Override]:
+    """Yields the settings in rising priority, so a template variable wins over a top-level field."""
     variables = body.object("chat_template_kwargs")
     for holder in (body, variables):
         for name in reversed(_SWITCHES):
@@ -32,7 +32,7 @@ def thinking_overrides(body: Fields) -> Iterator[Wish]:
     yield "template_variables", others, variables.path
 
 
-def _switch(holder: Fields, name: str) -> Iterator[Wish]:
+def _switch(holder: Fields, name: str) -> Iterator[Override]:
     """Reads a boolean, a word for one, an effort, or an object that holds those."""
     value, field = holder.get(name, bool, int, str, dict), holder.path_of(name)
     if isinstance(value, dict):
@@ -51,6 +51,6 @@ def _switch(holder: Fields, name: str) -> Iterator[Wish]:
         yield from _effort(holder, name)
 
 
-def _effort(holder: Fields, name: str) -> Iterator[Wish]:
+def _effort(holder: Fields, name: str) -> Iterator[Override]:
     if (effort := holder.get(name, str, default="").lower()) not in _UNDECIDED:
         yield "reasoning_effort", "none" if effort in _OFF else effort, holder.path_of(name)

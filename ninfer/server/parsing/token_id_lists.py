@@ -1,4 +1,4 @@
-"""Parses a completion's body whose prompt is a long list of token ids, going through only those that are new."""
+"""Parses a completion whose prompt is a long list of token ids. Segments are cached, so only new ids are parsed."""
 
 import contextlib
 import json
@@ -13,27 +13,27 @@ from ninfer.server.parsing.fields import MAX_VALUES, Fields, parse_body
 
 _OPENING = re.compile(rb'"prompt"[ \t\r\n]*:[ \t\r\n]*\[')
 _SEGMENT_BYTES = 4096
-_BYTES_AN_ID = 8  # six digits, a comma and a space
+_BYTES_PER_ID = 8  # six digits, a comma and a space
 _REMEMBERED_BYTES = 64 << 20
 
 
 class IdListParser:
-    """Safe to share between threads."""
+    """A parser with a cache of segments. Threads may share it."""
 
     def __init__(self, max_context: int) -> None:
-        self._max_bytes = min(_BYTES_AN_ID * max_context, 2 * MAX_VALUES)  # a value takes two bytes or more
+        self._max_bytes = min(_BYTES_PER_ID * max_context, 2 * MAX_VALUES)  # a value takes two bytes or more
         self._segments = SegmentCache[bytes](lambda segments: map(_integers, segments), _REMEMBERED_BYTES)
         self._placeholder = secrets.randbits(128)
 
     def parse_body(self, data: bytes) -> Fields | None:
-        """As `fields.parse_body`, but with the prompt as TokenIds. It gives None for a short, huge or odd body."""
+        """Parses as `fields.parse_body` does, with the prompt as TokenIds. A short, huge or odd body gives None."""
         if len(data) <= self._max_bytes and (opening := _OPENING.search(data)):
             start, end = opening.end(), data.find(b"]", opening.end())
             if end - start > _SEGMENT_BYTES:
                 with contextlib.suppress(ValueError, PromptError, ApiError):
                     ids = self._segments.ids(list(_segments(data, start, end)))
                     body = parse_body(b"%b%d%b" % (data[:start], self._placeholder, data[end:]))
-                    if body.json.get("prompt") == [self._placeholder]:  # or that was some inner object's field
+                    if body.json.get("prompt") == [self._placeholder]:  # otherwise the match was in a nested object
                         return Fields(body.json | {"prompt": ids})
         return None
 

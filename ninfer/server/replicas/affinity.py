@@ -1,4 +1,4 @@
-"""Tells from a request which conversation it is part of, so that the replica with that one's cache can have it."""
+"""Session affinity: identifies a request's conversation, so that it goes to the replica that has its prefix cached."""
 
 import hashlib
 import itertools
@@ -18,7 +18,7 @@ _RAW_OPENING = 1024  # characters or tokens of a prompt that has no turns
 @attrs.frozen
 class Affinity:
     conversation: bytes  # a digest
-    replica: str | None = None  # that stored the Response which the request names, and so must have the request
+    replica: str | None = None  # the one that stored a Response which the request names, and so must serve it
 
 
 def affinity_of(path: str, data: bytes) -> Affinity:
@@ -35,7 +35,7 @@ def affinity_of(path: str, data: bytes) -> Affinity:
 
 
 def _opening(body: Fields) -> Iterator[object]:
-    """What the user said before the first reply, which every later turn repeats.
+    """Yields what the user said before the first reply, which every later turn repeats.
 
     System text is left out, since agents put dates and counters there. They also move `cache_control` from turn to
     turn, and change a text between a string and a list of parts to do so.

@@ -1,7 +1,7 @@
 """`ninfer serve --replicas`: a whole server for each GPU, which Ray Serve places, watches and replaces.
 
-A request goes from Ray's proxy to the Door, and on to the replica that the CacheRouter chooses. That passes it to its
-own server over loopback, so a reply is the same, byte for byte, as without Ray.
+A request goes from Ray's proxy to the Ingress, and on to the replica that the CacheRouter chooses. The replica passes
+it to its own server over loopback, so a reply is the same, byte for byte, as without Ray.
 """
 
 import asyncio
@@ -42,10 +42,10 @@ Launch = Callable[[Options, ServerOptions], Server]  # called in each replica's 
 
 _APPLICATION = "ninfer"
 _REMEMBERED_CONVERSATIONS = 65_536
-_OPEN_REQUESTS = 900  # for each replica: so many that its own queue refuses, and below its limit on connections
+_OPEN_REQUESTS = 900  # per replica: enough that its own queue does the refusing, and below its connection limit
 _ATTEMPTS = 3
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-_OF_ONE_HOP = {"connection", "content-length", "date", "expect", "host", "origin", "server", "transfer-encoding"}
+_HOP_BY_HOP = {"connection", "content-length", "date", "expect", "host", "origin", "server", "transfer-encoding"}
 _REPLICA_LOST = ApiError(503, "the replica that had this request has stopped; try again", "service_unavailable")
 
 
@@ -58,10 +58,10 @@ class Call:
 
 
 class CacheRouter(RequestRouter):
-    """Sends a conversation where it went before. Ray gives a new one, or a lost replica's, to the least busy."""
+    """Cache-aware routing: a conversation stays on its replica. A new or orphaned one goes to the least busy."""
 
     def initialize_state(self, **keywords: Any) -> None:
-        self._homes: dict[bytes, str] = {}  # conversation -> replica; the least recently used first
+        self._replica_of: dict[bytes, str] = {}  # conversation -> replica; the least recently used first
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -70,24 +70,26 @@ class CacheRouter(RequestRouter):
         if pending_request:
             pending_request.routing_context.should_backoff = True  # or Ray would ask a silent replica without pause
             affinity: Affinity = pending_request.args[0]
-            home = affinity.replica or self._homes.get(affinity.conversation)
+            home = affinity.replica or self._replica_of.get(affinity.conversation)
         if at_home := [each for each in candidate_replicas if each.replica_id.unique_id == home]:
             return [at_home]
         # Ray takes the first of equals, so rotating spreads conversations over replicas that are all idle.
-        first = len(self._homes) % len(candidate_replicas)
+        first = len(self._replica_of) % len(candidate_replicas)
         return [candidate_replicas[first:] + candidate_replicas[:first]]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         affinity: Affinity = pending_request.args[0]
         if affinity.replica is None:
-            self._homes.pop(affinity.conversation, None)
-            self._homes[affinity.conversation] = replica_id.unique_id
-            if len(self._homes) > _REMEMBERED_CONVERSATIONS:
-                for forgotten in list(self._homes)[: _REMEMBERED_CONVERSATIONS // 2]:
-                    del self._homes[forgotten]
+            self._replica_of.pop(affinity.conversation, None)
+            self._replica_of[affinity.conversation] = replica_id.unique_id
+            if len(self._replica_of) > _REMEMBERED_CONVERSATIONS:
+                for forgotten in list(self._replica_of)[: _REMEMBERED_CONVERSATIONS // 2]:
+                    del self._replica_of[forgotten]
 
 
 class Replica:
+    """One engine with its own server on a loopback port, to which it forwards each call."""
+
     async def __init__(self, launch: Launch, options: Options, server_options: ServerOptions) -> None:  # type: ignore[misc]
         if not server_options.ray_address:
             ray_patches.keep_grpc_on_loopback()
@@ -106,7 +108,7 @@ class Replica:
     async def __call__(self, affinity: Affinity, call: Call) -> AsyncIterator[Any]:
         """Yields (status, headers, body). A stream's body is None, and its frames follow, never cut."""
         async with self._session.request(call.method, call.target, headers=call.headers, data=call.body) as reply:
-            headers = {name.lower(): value for name, value in reply.headers.items() if name.lower() not in _OF_ONE_HOP}
+            headers = {name.lower(): value for name, value in reply.headers.items() if name.lower() not in _HOP_BY_HOP}
             streams = reply.content_type == "text/event-stream"
             yield reply.status, headers | {"x-ninfer-replica": self._name}, None if streams else await reply.read()
             rest = b""
@@ -127,27 +129,27 @@ class Replica:
 
 
 class Ingress:
-    """Has the gate, since a replica's own server sees neither the client's Host nor its Origin."""
+    """The public entry. It checks access itself, since a replica's server sees neither the client's Host nor Origin."""
 
     def __init__(self, replicas: Any, server_options: ServerOptions, address: str) -> None:
         if not server_options.ray_address:
             ray_patches.keep_grpc_on_loopback()
         system.pin_malloc_thresholds()
         self._replicas = replicas.options(stream=True)
-        self._gate = AuthMiddleware(server_options, address)
+        self._auth = AuthMiddleware(server_options, address)
         self._max_mib = server_options.max_request_mib
 
     async def __call__(self, request: Request) -> Response:
         """Ray cancels this, and the replica's call with it, when the client leaves."""
         path, body = request.scope["path"], io.BytesIO()
-        if refusal := self._gate.refusal(request.method, path, request.headers.get):
+        if refusal := self._auth.refusal(request.method, path, request.headers.get):
             return self._refuse(request, refusal)
-        if self._gate.takes_body(request.headers.get):
+        if self._auth.takes_body(request.headers.get):
             async for piece in request.stream():
                 if body.tell() + len(piece) > self._max_mib * 2**20:
                     return self._refuse(request, too_large(self._max_mib))
                 body.write(piece)
-        headers = {name: value for name, value in request.headers.items() if name not in _OF_ONE_HOP}
+        headers = {name: value for name, value in request.headers.items() if name not in _HOP_BY_HOP}
         target = b"/%b?%b" % (request.scope["raw_path"].lstrip(b"/"), request.scope["query_string"])
         call = Call(request.method, target.decode("latin-1"), headers, body.getvalue())
         # Without a body there is nothing to parse, and /health must not wait for a thread.
@@ -163,8 +165,8 @@ class Ingress:
 
     def _refuse(self, request: Request, error: ApiError) -> Response:
         path, request_id = request.scope["path"], new_id("req_")
-        log_refusal(request_id, request.method, self._gate.redact(path), error)
-        return JSONResponse(dialect_of(path).error_body(error, request_id), error.status, self._gate.reply_headers)
+        log_refusal(request_id, request.method, self._auth.redact(path), error)
+        return JSONResponse(dialect_of(path).error_body(error, request_id), error.status, self._auth.reply_headers)
 
 
 async def _frames(path: str, reply: Any) -> AsyncIterator[bytes]:
@@ -180,7 +182,7 @@ async def _frames(path: str, reply: Any) -> AsyncIterator[bytes]:
 
 @contextlib.contextmanager
 def serving(launch: Launch, options: Options, server_options: ServerOptions) -> Iterator[None]:
-    """Returns once every replica has loaded its model."""
+    """Runs the replicas for the length of the block, which starts once every one has loaded its model."""
     if isinstance(options.device, int):
         raise OptionError("Ray gives each replica its GPU; drop --device, and choose cards with CUDA_VISIBLE_DEVICES")
     with bind(server_options.host, server_options.port) as listener:
@@ -197,7 +199,7 @@ def serving(launch: Launch, options: Options, server_options: ServerOptions) -> 
 
 
 def _cause(error: RuntimeError) -> str:
-    """Serve's error names no cause. A failed deployment's status ends with its traceback."""
+    """Returns the last line of a failed deployment's traceback, since Serve's own error names no cause."""
     application = serve.status().applications.get(_APPLICATION)
     deployments = application.deployments.values() if application else ()
     message = next((each.message for each in deployments if each.status == "DEPLOY_FAILED"), str(error))
@@ -220,7 +222,7 @@ def _application(launch: Launch, options: Options, server_options: ServerOptions
         max_constructor_retry_count=2,
         logging_config=_QUIET,
     )
-    door = serve.deployment(
+    ingress = serve.deployment(
         Ingress,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_OPEN_REQUESTS * count,
@@ -228,7 +230,7 @@ def _application(launch: Launch, options: Options, server_options: ServerOptions
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=_QUIET,
     )
-    return door.bind(replicas.bind(launch, options, server_options), server_options, address)
+    return ingress.bind(replicas.bind(launch, options, server_options), server_options, address)
 
 
 @contextlib.contextmanager
@@ -240,7 +242,7 @@ def _on_ray(address: str | None) -> Iterator[None]:
             with ray_patches.private_cluster():
                 # Nothing here asks for a CPU, so their number only says how many workers Ray starts at once.
                 ray.init("local", num_cpus=4, include_dashboard=False, logging_level=logging.WARNING)
-    except Exception as error:  # Ray raises that very class
+    except Exception as error:  # Ray raises plain Exception
         raise NinferError(f"cannot {f'reach Ray at {address}' if address else 'start Ray'}: {error}") from None
     try:
         yield
