@@ -1,1 +1,1 @@
-"""Where memory lives and kernels run: the CPU, a CUDA card, and a dry device that only takes notes."""
+"""The backends that hold memory and run kernels: a CUDA GPU, the CPU, NumPy, and a device for dry runs."""

@@ -1,4 +1,4 @@
-"""Compiles programs in C with the system's compiler, and keeps the libraries on disk."""
+"""JIT-compiles C programs with the system's compiler, and caches the libraries on disk."""
 
 import ctypes
 import functools
@@ -34,7 +34,7 @@ class CCompiler:
 
     @classmethod
     def find(cls, portable: bool) -> "CCompiler":
-        """$CC, or else the first of cc, gcc and clang."""
+        """Finds $CC, or else the first of cc, gcc and clang."""
         named = os.environ.get("CC", "").strip()
         for candidate in [named] if named else ["cc", "gcc", "clang"]:
             name, *flags = candidate.split()
@@ -77,7 +77,7 @@ class CCompiler:
 
 
 def _sealed(library: bytes) -> bytes:
-    """With a digest at its end, which the loader ignores. Loading a library that is cut short kills the process."""
+    """Appends a digest, which the loader ignores. Loading a library that is cut short would kill the process."""
     return library + hashlib.sha256(library).digest()[:_SEAL_BYTES]
 
 

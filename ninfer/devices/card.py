@@ -14,11 +14,11 @@ class Card:
     shared_bytes: int  # the most shared memory that one block may have
     installed_bytes: int
     memory_bytes: int  # of those, what other programs leave free
-    dependent_launch: bool  # a kernel may start while the one before it is finishing
+    dependent_launch: bool  # programmatic dependent launch (PDL): a kernel may start while the last one finishes
 
     @classmethod
     def nominal(cls, memory_bytes: int) -> "Card":
-        """A card like an RTX 4090 with this much memory, to plan for when the real one is not here."""
+        """Returns a card like an RTX 4090 with this much memory, to plan for when the real one is not here."""
         return cls(
             name=f"{memory_bytes / 2**30:.3g} GiB GPU",
             capability=89,
@@ -30,12 +30,12 @@ class Card:
         )
 
     def portable(self) -> "Card":
-        """This card, held to what every supported card can do."""
+        """Returns this card, held to what every supported card can do."""
         return attrs.evolve(self, shared_bytes=min(self.shared_bytes, PORTABLE_SHARED_BYTES), dependent_launch=False)
 
     @property
     def has_warpgroups(self) -> bool:
-        """Whether kernels may use wgmma. Like dependent launch, it is off on a card that is held to be portable."""
+        """Whether kernels may use wgmma. Like PDL, it is off on a card that is held to be portable."""
         return self.capability == 90 and self.dependent_launch
 
     @property

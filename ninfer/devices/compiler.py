@@ -1,4 +1,4 @@
-"""Compiles programs with NVRTC, which needs no GPU, and keeps the results on disk."""
+"""JIT-compiles CUDA programs with NVRTC, which needs no GPU, and caches the results on disk."""
 
 import atexit
 import contextlib
@@ -17,7 +17,7 @@ from ninfer.devices.program import Program
 from ninfer.errors import DeviceError
 
 # Without --fmad=false the compiler may fuse a multiply and an add in one specialisation of a kernel and not in
-# another, and a token's bits would depend on the size of its batch. Kernels call fmaf where they want one.
+# another, which would break batch invariance. Kernels call fmaf where they want one.
 FLAGS = ("-std=c++17", "-default-device", "--fmad=false")
 
 log = logging.getLogger("ninfer")
@@ -27,7 +27,7 @@ _spare_lock = threading.Lock()
 
 
 def cached_file(recipe: str, suffix: str, build: Callable[[], bytes], is_whole: Callable[[bytes], bool] = bool) -> Path:
-    """The file that `build` makes, which must follow from `recipe` alone. Processes may race for it.
+    """Returns the file that `build` makes, which must follow from `recipe` alone. Processes may race for it.
 
     It is kept under NINFER_CACHE_DIR or the user's cache folder or, where that cannot be written, until the process
     ends. One that cannot be read, or is not whole, is made again.
@@ -59,7 +59,7 @@ def _cache_folder() -> Path:
 
 
 def _write(path: Path, content: bytes) -> Path:
-    """All or nothing. Unlike tempfile's files, it is as readable as the umask allows, so users can share a cache."""
+    """Writes atomically. Unlike tempfile's files, it is as readable as the umask allows, so users can share a cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{os.urandom(16).hex()}.partial")
     try:

@@ -1,4 +1,4 @@
-"""Bulk copies between a device's memory and RAM. This base class is for a device whose memory is RAM."""
+"""Asynchronous copies between a device's memory and RAM. This base class is for a device whose memory is RAM."""
 
 import ctypes
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ class Transfer:
         return True
 
     def wait(self) -> None:
-        """On any thread."""
+        """Blocks until the copies have ended. Any thread may call it."""
 
     def join(self) -> None:
         """Makes the device's later work wait for it. The host does not."""
@@ -23,11 +23,11 @@ class Transfer:
 
 class Copier:
     def allocate(self, nbytes: int) -> np.ndarray:
-        """Bytes of RAM that copies can use, for as long as the device lasts. Raises MemoryError."""
+        """Returns RAM that copies can use, pinned for a GPU, for as long as the device lasts. Raises MemoryError."""
         return np.empty(nbytes, np.uint8)
 
     def copy_aside(self, pieces: Iterable[Piece]) -> Transfer:
-        """After the work and the transfers asked for so far. Later work does not wait for it."""
+        """Starts the copies after the work and the transfers asked for so far. Later work does not wait for them."""
         for piece in pieces:
             ctypes.memmove(*piece)
         return Transfer()

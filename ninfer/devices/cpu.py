@@ -1,4 +1,4 @@
-"""The CPU with kernels in C, on a pool of threads. An op that has no such kernel runs its NumPy definition."""
+"""The CPU backend: C kernels on a thread pool. An op that has no such kernel runs its reference implementation."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ POOL = program(Path(__file__).with_name("pool.c"))
 
 @attrs.define
 class _Recording:
-    steps: list[bytearray | Work] = attrs.field(factory=list)  # runs of Calls, as in pool.c, and NumPy definitions
+    steps: list[bytearray | Work] = attrs.field(factory=list)  # runs of pool.c's Calls, and NumPy functions
     arguments: list[tuple[Argument, ...]] = attrs.field(factory=list)  # keeps alive what those Calls point to
 
 
@@ -59,14 +59,14 @@ class CpuDevice(NumpyDevice):
         else:
             steps.append(bytearray(call))
 
-    def compute(self, definition: Callable[..., None], *arguments: Any) -> None:
+    def compute(self, reference: Callable[..., None], *arguments: Any) -> None:
         if self._recording is None:
-            super().compute(definition, *arguments)
+            super().compute(reference, *arguments)
         else:
-            self._recording.steps.append(functools.partial(super().compute, definition, *arguments))
+            self._recording.steps.append(functools.partial(super().compute, reference, *arguments))
 
     def capture(self, work: Work) -> Work:
-        """Kernels that follow each other then run in one call from Python. `work` itself is not done."""
+        """Records `work` without doing it. On replay, kernels that follow each other run in one call from Python."""
         self._recording = recording = _Recording()
         try:
             work()

@@ -1,4 +1,4 @@
-"""Matrix products through cuBLASLt, which CuPy does not wrap."""
+"""GEMMs through cuBLASLt, which CuPy does not wrap."""
 
 import ctypes
 from typing import Any
@@ -35,10 +35,10 @@ class CublasLt:
         self._stream = ctypes.c_void_p(stream)
         self._handle = self._create("")
         self._preference = self._create("MatmulPreference")
-        # The other ways to add split sums round them to bfloat16 or add them in no fixed order.
+        # The other split-K reductions round the partial sums to bfloat16, or add them in no fixed order.
         self._set("MatmulPreference", self._preference, _REDUCTION_SCHEMES, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE))
         self._operations: dict[int, ctypes.c_void_p] = {}  # by the operands' type
-        # Both are bounded by the prefill chunk times the model's few matrix shapes.
+        # Both caches are bounded by the prefill chunk times the model's few matrix shapes.
         self._layouts: dict[_Layout, ctypes.c_void_p] = {}
         self._algorithms: dict[tuple[object, ...], ctypes.Array[ctypes.c_uint64]] = {}
 
@@ -95,7 +95,7 @@ class CublasLt:
     def _choose_algorithm(
         self, operation: ctypes.c_void_p, layouts: list[ctypes.c_void_p], out_alignment: int, workspace: int
     ) -> "ctypes.Array[ctypes.c_uint64]":
-        """By the library's rule of thumb and never by timing, so that a shape always gives the same bits."""
+        """Takes cuBLASLt's heuristic and never autotunes, so that a shape always gives the same bits."""
         self._set("MatmulPreference", self._preference, _MAX_WORKSPACE_BYTES, ctypes.c_uint64(workspace))
         for attribute in (_C_ALIGNMENT, _D_ALIGNMENT):
             self._set("MatmulPreference", self._preference, attribute, ctypes.c_uint32(out_alignment))

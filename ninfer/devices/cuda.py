@@ -64,7 +64,7 @@ class CudaDevice(Device):
         self._on_host: list[Tensor] = []
         self._modules: dict[Program, cupy.RawModule] = {}
         self._kernels: dict[tuple[Program, str], cupy.RawKernel] = {}
-        self._may_overlap = False  # the last work on the stream is one of our kernels, and no barrier followed it
+        self._may_overlap = False  # for PDL: the last work on the stream is our kernel, and no barrier followed it
 
     def attach_thread(self) -> None:
         runtime.setDevice(self._index)

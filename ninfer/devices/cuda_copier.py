@@ -1,4 +1,4 @@
-"""Bulk copies between a GPU and RAM, on a stream of their own, so that the copy engines overlap the rounds."""
+"""Asynchronous copies between a GPU and RAM, on their own stream, so that the copy engines overlap the rounds."""
 
 import ctypes
 from collections.abc import Callable, Iterable

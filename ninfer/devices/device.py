@@ -1,4 +1,4 @@
-"""What every device offers. Work runs in the order it is asked for, though perhaps later."""
+"""The interface of every device. Work runs in the order it is asked for, as on a CUDA stream, but perhaps later."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ def aligned(nbytes: int) -> int:
 
 
 def c_arguments(arguments: Iterable[Argument]) -> "ctypes.Array[ctypes.c_void_p]":
-    """The array of pointers to argument values that a kernel launch takes. It keeps the values alive."""
+    """Returns the array of pointers to argument values that a kernel launch takes. It keeps the values alive."""
     values = [
         ctypes.c_void_p(value.address) if isinstance(value, Tensor)
         else ctypes.c_void_p() if value is None
@@ -48,7 +48,7 @@ def c_arguments(arguments: Iterable[Argument]) -> "ctypes.Array[ctypes.c_void_p]
 
 
 class Device(ABC):
-    """Ops ask `card`: where there is one they `launch` kernels, and otherwise they `compute` their definition.
+    """Where there is a `card`, ops `launch` CUDA kernels. Otherwise they `compute` their reference implementation.
 
     On a `native` device, an op that has a kernel in C will `call` that instead.
     """
@@ -72,11 +72,14 @@ class Device(ABC):
             self.scratch(name, (nbytes,), np.uint8)
 
     def allocate(self, purpose: str, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Zeroed memory that lasts as long as the device. `purpose` is its line in the plan."""
+        """Returns zeroed memory that lasts as long as the device. `purpose` is its line in the plan."""
         return self._take(purpose, math.prod(shape) * np.dtype(dtype).itemsize).view(shape, dtype)
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Memory shared by all who use this name, so its contents last until the next of them writes."""
+        """Returns workspace that all users of this name share, so its contents last until the next of them writes.
+
+        workspace.py lists the names that several ops use.
+        """
         name, nbytes = self._scratch_prefix + name, math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._scratch or self._scratch[name].nbytes < nbytes:
             self._scratch[name] = self._take(WORKSPACE, nbytes)
@@ -104,7 +107,7 @@ class Device(ABC):
 
     @contextlib.contextmanager
     def separate_scratch(self, prefix: str) -> Iterator[None]:
-        """Meanwhile scratch names have this prefix, so that the work leaves the buffers of other work as they are."""
+        """Prefixes scratch names inside the block, so that its work leaves the buffers of other work as they are."""
         earlier, self._scratch_prefix = self._scratch_prefix, prefix
         try:
             yield
@@ -131,13 +134,13 @@ class Device(ABC):
     def zero(self, tensor: Tensor) -> None: ...
 
     def memory_in_use(self) -> int | None:
-        """Bytes of GPU memory that the driver counts against this process."""
+        """Returns the bytes of GPU memory that the driver counts against this process."""
         return None
 
     # Work
 
-    def compute(self, definition: Callable[..., None], *arguments: Any) -> None:
-        """Runs an op's NumPy definition. Only for a device without a card."""
+    def compute(self, reference: Callable[..., None], *arguments: Any) -> None:
+        """Runs an op's reference implementation in NumPy. Only a device without a card can."""
         raise NotImplementedError
 
     def compile(self, programs: Iterable[Program], progress: Callable[[int, int], None] | None = None) -> None:
@@ -149,8 +152,8 @@ class Device(ABC):
     ) -> None:
         """Runs a kernel with `shared` bytes of dynamic shared memory.
 
-        It may start while earlier kernels run, so it must call `await_previous()` before it reads what they write
-        or writes anything that they use.
+        With programmatic dependent launch (PDL) it may start while earlier kernels run, so it must call
+        `await_previous()` before it reads what they write or writes anything that they use.
         """
         raise NotImplementedError
 
@@ -159,17 +162,17 @@ class Device(ABC):
         raise NotImplementedError
 
     def barrier(self) -> None:
-        """The next kernel starts only after all earlier ones end, so it and later ones may read their results early."""
+        """Turns PDL off for the next kernel, so it and later ones may read all earlier results before they wait."""
         return
 
     def gemm(self, x: Tensor, weights: Tensor, out: Tensor, workspace: Tensor) -> None:
-        """out [T, N] = x [T, K] times the transpose of weights [N, K], all bfloat16, summed in float32."""
+        """A cuBLASLt GEMM: out [T, N] = x [T, K] times the transpose of weights [N, K], bfloat16 summed in float32."""
         raise NotImplementedError
 
     def gemm_columns(
         self, x: Tensor, weights: Tensor, out: Tensor, first: int, workspace: Tensor, scales: GroupScales | None = None
     ) -> None:
-        """As `gemm`, into N columns of `out` from `first`, a multiple of 16, on. Both operands have one type:
+        """Does a `gemm` into N columns of `out` from `first`, a multiple of 16, on. Both operands have one type:
 
         bfloat16 for bfloat16 or float32 sums, E4M3 for bfloat16, int8 for int32, or with `scales`, uint8 that holds
         two E2M1 codes, for bfloat16. A row of codes is a multiple of 16 bytes.
@@ -181,11 +184,11 @@ class Device(ABC):
         return
 
     def capture(self, work: Work) -> Work:
-        """Something that does what `work` does, at less cost to the host. `work` may only run ops."""
+        """Captures `work`, on a GPU as a CUDA graph, and returns what replays it. `work` may only run ops."""
         return work
 
     def timed(self, work: Work) -> Callable[[], float]:
-        """Asks for `work`. The result waits for it to end, and gives the seconds that the device spent on it."""
+        """Enqueues `work`. The result waits for it to end, and gives the seconds that the device spent on it."""
         start = time.perf_counter()
         work()
         seconds = time.perf_counter() - start

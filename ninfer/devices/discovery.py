@@ -16,7 +16,7 @@ log = logging.getLogger("ninfer")
 
 
 def find_gpu(index: int | None) -> Card | None:
-    """The card with that index. Without an index: the first, or None if that cannot be used."""
+    """Returns the card with that index. Without an index it returns the first, or None if that cannot be used."""
     count = driver.gpu_count()
     if index is None and count == 0:
         return None
@@ -46,7 +46,7 @@ def _describe(index: int) -> Card:
 
 @functools.cache
 def find_c_compiler(portable: bool) -> CCompiler | None:
-    """One whose output runs here. Otherwise this says, once, what is wrong."""
+    """Returns a compiler whose output runs here. Otherwise it logs, once, what is wrong, and returns None."""
     try:
         compiler = CCompiler.find(portable)
         compiler.load(POOL)
@@ -57,7 +57,7 @@ def find_c_compiler(portable: bool) -> CCompiler | None:
 
 
 def open_device(index: int, card: Card | None, compiler: CCompiler | None = None, threads: int | None = None) -> Device:
-    """Without a card, the CPU: native if there is a compiler."""
+    """Opens the GPU or, without a card, the CPU: with C kernels if there is a compiler, and otherwise with NumPy."""
     if card is None:
         return CpuDevice(compiler, threads or physical_cores()) if compiler else NumpyDevice()
     from ninfer.devices.cuda import CudaDevice

@@ -28,7 +28,7 @@ def _library() -> ctypes.CDLL:
 
 
 def gpu_count() -> int:
-    """0 where there is no driver."""
+    """Returns 0 where there is no driver."""
     try:
         library = _library()
     except OSError:
@@ -38,7 +38,7 @@ def gpu_count() -> int:
 
 
 def cuda_major_version() -> int:
-    """The newest CUDA that the driver can run."""
+    """Returns the newest CUDA version that the driver can run."""
     version = ctypes.c_int()
     _library().cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000
@@ -47,7 +47,7 @@ def cuda_major_version() -> int:
 def launch(
     function: int, grid: tuple[int, ...], threads: int, shared: int, stream: int, arguments: object, dependent: bool
 ) -> None:
-    """With `dependent`, the kernel may start before the one before it on the stream has ended."""
+    """With `dependent` it uses PDL: the kernel may start before the one before it on the stream has ended."""
     attributes = ctypes.addressof(_DEPENDENT_LAUNCH)
     config = _LaunchConfig((*grid, 1, 1)[:3], (threads, 1, 1), shared, stream, attributes, int(dependent))
     if status := _library().cuLaunchKernelEx(ctypes.byref(config), ctypes.c_void_p(function), arguments, None):

@@ -1,4 +1,4 @@
-"""A device that does nothing and notes everything, so that the plan comes from the code that will really run."""
+"""A device for dry runs. It runs nothing and records everything, so that the plan comes from the real code."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class DryDevice(Device):
     def zero(self, tensor: Tensor) -> None:
         pass
 
-    def compute(self, definition: Callable[..., None], *arguments: Any) -> None:
+    def compute(self, reference: Callable[..., None], *arguments: Any) -> None:
         pass
 
     def launch(

@@ -1,4 +1,4 @@
-"""The CPU device: tensors are NumPy arrays, and ops run their definitions at once."""
+"""The reference device: tensors are NumPy arrays, and ops run their reference implementations at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +29,6 @@ class NumpyDevice(Device):
     def zero(self, tensor: Tensor) -> None:
         tensor.view((tensor.nbytes,), np.uint8).array[:] = 0
 
-    def compute(self, definition: Callable[..., None], *arguments: Any) -> None:
+    def compute(self, reference: Callable[..., None], *arguments: Any) -> None:
         with np.errstate(all="ignore"):  # as on a GPU, overflow gives infinity, and the sampler reports NaN
-            definition(*arguments)
+            reference(*arguments)

@@ -1,4 +1,4 @@
-"""Page-locked host memory, which kernels can read, and through which copies run without making the host wait."""
+"""Pinned (page-locked) host memory, which kernels can read, and through which copies run asynchronously."""
 
 import ctypes
 import os
@@ -14,11 +14,11 @@ from ninfer.errors import DeviceError
 
 _MAPPED = 2  # cudaHostAllocMapped
 _COPIERS = min(8, os.cpu_count() or 1)
-_LEAST_SHARE_BYTES = 1 << 20  # that is worth waking a thread for
+_LEAST_THREAD_BYTES = 1 << 20  # a smaller piece is not worth waking a thread for
 
 
 def allocate_mapped(nbytes: int) -> Tensor:
-    """Zeroed bytes that the GPU sees at the host's own address. `runtime.freeHost` gives them back."""
+    """Returns zeroed zero-copy memory, which the GPU sees at the host's address. `runtime.freeHost` frees it."""
     try:
         address = runtime.hostAlloc(nbytes, _MAPPED)
     except runtime.CUDARuntimeError:
@@ -30,7 +30,7 @@ def allocate_mapped(nbytes: int) -> Tensor:
 
 
 class PinnedRing:
-    """Hands out memory from two halves in turn. A half is reused only when the copies that used it have run."""
+    """A double-buffered staging area. A half is reused only when the copies that used it have run."""
 
     def __init__(self, stream: Stream, half_bytes: int) -> None:
         self._stream = stream
@@ -71,10 +71,10 @@ class PinnedRing:
         runtime.freeHost(self._address)
 
     def _copy(self, target: np.ndarray, source: np.ndarray) -> None:
-        """One thread that reads a mapped file spends its time on page faults, far below the speed of the bus."""
-        shares = min(_COPIERS, len(source) // _LEAST_SHARE_BYTES)
-        if shares > 1:
-            list(self._copiers.map(np.copyto, np.array_split(target, shares), np.array_split(source, shares)))
+        """Uses several threads. One alone spends its time on page faults of a mapped file, far below PCIe speed."""
+        threads = min(_COPIERS, len(source) // _LEAST_THREAD_BYTES)
+        if threads > 1:
+            list(self._copiers.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
         else:
             target[:] = source
 

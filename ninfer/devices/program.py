@@ -1,4 +1,4 @@
-"""Source specialised for one use: a .cu or .c file, its compile-time constants, and the fragments spliced in."""
+"""A JIT kernel specialisation: a .cu or .c file, its compile-time constants, and the fragments spliced in."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ class CppType:
 
 @attrs.frozen(cache_hash=True)
 class Program:
-    """A file and its constants. Made by `program`.
+    """A source file and its constants, as `program` makes it.
 
     A constant that is itself a Program is a fragment: its source is spliced into `namespace NAME`. C has no
     namespaces, so there a fragment's constants end with it, and it writes `OWN(x)` for what is to be called NAME_x.
@@ -29,12 +29,12 @@ class Program:
     constants: tuple[tuple[str, "Constant"], ...]
 
     def source(self, ptx_header: Path = PTX_HEADER) -> str:
-        """One translation unit that includes nothing, so its text alone identifies the compiled code."""
+        """Returns one translation unit that includes nothing, so that its text alone identifies the compiled code."""
         seen: set[Path] = set()
         return _expand(ptx_header, seen) + _expand(INCLUDE / "ninfer.cuh", seen) + self._body(seen)
 
     def c_source(self) -> str:
-        """The same for C, where constants are macros, and only the system's headers are left to include."""
+        """Returns the translation unit in C, where constants are macros, and only the system's headers are included."""
         seen: set[Path] = set()
         return _expand(INCLUDE / "ninfer.h", seen) + self._c_body(seen)
 
@@ -73,12 +73,12 @@ Constant = bool | int | float | CppType | Program
 
 @functools.lru_cache(maxsize=None, typed=True)
 def program(path: Path, **constants: Constant) -> Program:
-    """The file at `path`, compiled with each keyword as a constexpr. Later constants may name earlier ones."""
+    """Specialises the file at `path`, with each keyword as a constexpr. Later constants may name earlier ones."""
     return Program(path, tuple(constants.items()))
 
 
 def _expand(path: Path, seen: set[Path]) -> str:
-    """The file's text, with each `#include "name"` replaced, once, by the file at that relative path."""
+    """Returns the file's text, with each `#include "name"` replaced, once, by the file at that relative path."""
     if path in seen:
         return ""
     seen.add(path)

@@ -23,12 +23,12 @@ class Tensor:
 
     @property
     def array(self) -> np.ndarray:
-        """A writable view, for NumPy definitions. Only tensors in host memory have one."""
+        """A writable view, for reference implementations. Only tensors in host memory have one."""
         assert self.host_bytes is not None, "this tensor is not in host memory"
         return self.host_bytes.view(self.dtype).reshape(self.shape)
 
     def view(self, shape: tuple[int, ...], dtype: DTypeLike | None = None, offset: int = 0) -> "Tensor":
-        """The bytes from `offset` on, read as another shape and type."""
+        """Returns the bytes from `offset` on, read as another shape and type."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         end = offset + math.prod(shape) * dtype.itemsize
         assert 0 <= offset <= end <= self.nbytes, "the view leaves its tensor"
@@ -36,7 +36,7 @@ class Tensor:
         return Tensor(self.address + offset, shape, dtype, host_bytes)
 
     def __getitem__(self, index: int | slice) -> "Tensor":
-        """One row, or a run of rows, of the first axis."""
+        """Returns one row, or a run of rows, of the first axis."""
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if isinstance(index, slice):
             start, stop, _ = index.indices(self.shape[0])

@@ -14,7 +14,7 @@ _WAYS_TO_RUN = ("launch", "call", "compute", *(name for name in dir(Device) if n
 
 @contextlib.contextmanager
 def watching(device: Device, watcher: Watcher) -> Iterator[None]:
-    """A kernel then runs only if the watcher runs it. Kernels in a captured graph are not seen."""
+    """Inside the block, a kernel runs only if the watcher runs it. Kernels in a CUDA graph are not seen."""
 
     def pass_on(way: str, method: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         if way in ("launch", "call"):

@@ -118,7 +118,7 @@ def short_widths(loaded_model: LoadedModel, longest_chunk: int) -> list[int]:
     if not (card := loaded_model.device.card):
         return []
     activation_quant = loaded_model.weights.activation_quant
-    widths = [8, 32, *fused_prefill_widths(card, narrow=bool(activation_quant and activation_quant.description))]
+    widths = [8, 32, *fused_prefill_widths(card, lowbit=bool(activation_quant and activation_quant.description))]
     return widths[: bisect.bisect_left(widths, longest_chunk) + 1]
 
 

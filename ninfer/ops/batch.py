@@ -1,4 +1,4 @@
-"""The tokens that one pass of a model works on."""
+"""Batch metadata: the tokens that one forward pass works on."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ninfer.devices.device import Device, Work
 from ninfer.devices.tensor import Tensor
 from ninfer.ops.slots import SlotTable
 
-# Prefill of up to this many tokens always uses a round's matmuls and attention.
+# A prefill of up to this many tokens always uses the decode kernels for its matmuls and attention.
 SHORT_PREFILL = 64
 
 
@@ -31,11 +31,11 @@ class MediaEmbeddings(NamedTuple):
 
 @attrs.frozen
 class Batch:
-    """`sequences` rows of `width` tokens. Activations are [sequences x width, features].
+    """A batch is `sequences` rows of `width` tokens. Activations are [sequences x width, features].
 
-    Only the device knows which slots the rows belong to and how many tokens of each are live, so one captured
-    pass serves every round of that shape. A prefill batch is one sequence; unless padded, all its tokens are live.
-    A barrier follows whatever writes the spans, so a kernel may read them, and the page table, before it waits.
+    Only the device knows which slots the rows belong to and how many tokens of each are live, so one CUDA
+    graph serves every round of that shape. A prefill batch is one sequence; unless padded, all its tokens are live.
+    A barrier follows whatever writes the spans, so with PDL a kernel may read them and the page table before it waits.
     """
 
     device: Device
@@ -43,10 +43,10 @@ class Batch:
     spans: Tensor  # SPAN [sequences]
     width: int
     prefill: bool = False
-    padded: bool = False  # a short chunk, padded to the width of its graph
+    padded: bool = False  # it is a short prefill chunk, padded to the width of its CUDA graph
     end: int | None = None  # the position after its last token, if the host knows it
     media_embeddings: MediaEmbeddings | None = None
-    before_norm: Work | None = None  # lets the engine run rounds in the middle of a long chunk
+    before_norm: Work | None = None  # chunked prefill: lets the engine run decode rounds in the middle of a long chunk
     wanted_drafts: int = 0  # in `Drafter.draft`: how many the next round is likely to verify
 
     @property
@@ -59,7 +59,7 @@ class Batch:
 
     @property
     def bulk(self) -> bool:
-        """Whether it is a chunk of a prompt whose matmuls go to cuBLAS, each after dequantising its weights."""
+        """Whether it is a prefill chunk whose matmuls go to cuBLASLt, each after dequantising its weights."""
         return self.long_prefill and not self.padded
 
     @property
@@ -67,15 +67,15 @@ class Batch:
         return self.prefill and self.width > SHORT_PREFILL
 
     def activations(self, name: str, features: int) -> Tensor:
-        """The scratch buffer `name`, with a row for each token."""
+        """Returns the scratch buffer `name`, with a row for each token."""
         return self.device.scratch(name, (self.tokens, features), self.device.activation_dtype)
 
     def loose_rows(self, count: int) -> "Batch":
-        """For `linear` over rows that are no tokens of a sequence, such as the patches of an image."""
+        """Returns a batch for `linear` over rows that are no tokens of a sequence, such as the patches of an image."""
         return _LooseRows(self.device, self.table, self.spans[:1], count, prefill=True)
 
     def live_spans(self) -> Iterator[LiveSpan]:
-        """For NumPy definitions: the sequences that have live tokens."""
+        """Yields the sequences that have live tokens. Only reference implementations can use it."""
         for sequence, (slot, start, count, pending) in enumerate(self.spans.array.tolist()):
             if count:
                 first = sequence * self.width
@@ -85,5 +85,5 @@ class Batch:
 class _LooseRows(Batch):
     @property
     def bulk(self) -> bool:
-        """However few they are, so that their matmuls need no kernels of their own."""
+        """These rows go to cuBLASLt however few they are, so that their matmuls need no kernels of their own."""
         return True

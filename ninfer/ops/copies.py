@@ -1,4 +1,4 @@
-"""A batched memcpy within a device's memory. A checkpoint is up to a thousand pieces, and this takes one launch."""
+"""A batched memcpy within a device's memory. A prefix-cache snapshot has up to 1,000 pieces, and takes one launch."""
 
 import ctypes
 from pathlib import Path
@@ -26,7 +26,7 @@ def copy_pieces(device: Device, pieces: np.ndarray) -> None:
 
 
 def _tiles(pieces: np.ndarray) -> np.ndarray:
-    counts = -(-pieces[:, 2] // _TILE_BYTES)
+    counts = (pieces[:, 2] + _TILE_BYTES - 1) // _TILE_BYTES
     tiles = np.repeat(pieces, counts, axis=0)
     offsets = (np.arange(len(tiles)) - np.repeat(np.cumsum(counts) - counts, counts)) * _TILE_BYTES
     tiles[:, :2] += offsets[:, None]

@@ -1,16 +1,16 @@
-"""A norm's result that leaves its last step to the matmul that reads it. See sum_scales.cuh."""
+"""An RMSNorm whose division is deferred to the epilogue of the matmul that reads it. See sum_scales.cuh."""
 
 import attrs
 
 from ninfer.devices.device import Argument
 from ninfer.devices.tensor import Tensor
 
-PART_FEATURES = 128  # that one warp sums the squares of
+PART_FEATURES = 128  # one warp sums the squares of this many features
 
 
 @attrs.frozen
 class DeferredNorm:
-    """Activations that have yet to be divided by each token's root mean square. Only for a GPU's decode matmuls.
+    """Activations that are not yet divided by each token's root mean square. Only a GPU's fused matmuls read them.
 
     A matmul can divide its sums instead. The norm's blocks then need nothing from each other, so many share a token.
     """
@@ -28,11 +28,11 @@ def square_parts(x: MatmulInput) -> int:
 
 
 def input_arguments(x: MatmulInput) -> tuple[Argument, ...]:
-    """For a kernel: the activations, the squares and epsilon."""
+    """Returns the input as a kernel takes it: the activations, the squares and epsilon."""
     return (x.tensor, x.squares, x.epsilon) if isinstance(x, DeferredNorm) else (x, None, 0.0)
 
 
 def plain(x: MatmulInput) -> Tensor:
-    """For a path that no norm leaves anything to."""
+    """Returns the input as a tensor, on a path where no norm is ever deferred."""
     assert isinstance(x, Tensor)
     return x

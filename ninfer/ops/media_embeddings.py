@@ -1,4 +1,4 @@
-"""Puts the embeddings of images and video in the place of their placeholder tokens'."""
+"""Merges multimodal embeddings: those of images and video replace those of their placeholder tokens."""
 
 from pathlib import Path
 

@@ -11,15 +11,15 @@ from ninfer.devices.tensor import BF16, Tensor
 
 @attrs.frozen
 class Projection:
-    """Partial sums [tokens, splits, columns], which the consumer adds. That saves the matmul a pass of its own."""
+    """Split-K partial sums [tokens, splits, columns]. The next op reduces them, so no reduction kernel runs."""
 
     tensor: Tensor  # float32 or bfloat16; or if scaled, int32
     parts: Mapping[str, range] = attrs.field(factory=dict)  # the columns of each part of a fused matrix
-    scaled_columns: int = 0  # on a GPU, after a narrow matmul: only a kernel's `read` gives their values
+    scaled_columns: int = 0  # after an 8 or 4-bit matmul on a GPU, so many columns await a kernel's `read` to be scaled
 
     @classmethod
     def of(cls, activations: Tensor) -> "Projection":
-        """Plain [tokens, columns] values, for an op that takes a projection."""
+        """Wraps plain [tokens, columns] values, for an op that takes a projection."""
         tokens, columns = activations.shape
         return cls(activations.view((tokens, 1, columns)))
 
@@ -36,10 +36,10 @@ class Projection:
         return CppType(f"Projection<{'bf16' if self.tensor.dtype == BF16 else 'float'}, {splits}, {columns}>")
 
     def start_of(self, part: str) -> Tensor:
-        """For kernels in C: the first token's first column of a part. The next token's is `pitch` floats on."""
+        """Returns the first token's first column of a part, for a C kernel. The next token's is `pitch` floats on."""
         return self.tensor.view((1,), offset=self.parts[part].start * self.tensor.dtype.itemsize)
 
     def values(self, part: str | None = None) -> np.ndarray:
-        """For NumPy definitions: float32 [tokens, columns], of one part or of all."""
+        """Returns float32 [tokens, columns], of one part or of all. Only reference implementations can use it."""
         columns = slice(None) if part is None else slice(self.parts[part].start, self.parts[part].stop)
         return self.tensor.array[:, :, columns].sum(axis=1, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""The device's record of each running request, from which a round needs nothing of the host. See slots.cuh."""
+"""Each running request's state on the device, so that a round needs nothing from the host. See slots.cuh."""
 
 import attrs
 import numpy as np
@@ -20,7 +20,7 @@ SLOT = np.dtype(
         ("limit", "i4"),  # the slot freezes when it has this many tokens
         ("frozen", "i4"),  # rounds pass it over until the host resumes it
         ("length", "i4"),  # tokens that the model has consumed; the one at this position is the next round's anchor
-        ("pending", "i4"),  # how many of those the last round consumed, which fixed state has yet to fold in
+        ("pending", "i4"),  # how many of those the last round consumed, which recurrent state has yet to fold in
         ("seed", "u8"),
         ("temperature", "f4"),
         ("top_p", "f4"),
@@ -44,7 +44,7 @@ SPAN = np.dtype([("slot", "i4"), ("start", "i4"), ("count", "i4"), ("pending", "
 
 @attrs.frozen
 class RotaryShifts:
-    """With media, a token turns by three positions (time, row, column). This is how far each lies from its index."""
+    """M-RoPE offsets: how far each of a token's three positions (time, height, width) lies from its index."""
 
     rows: Tensor  # int32 [slots, max context, 3]
     last_rows: Tensor  # int32 [slots]: the last row that is set, which also serves every later token
@@ -56,17 +56,17 @@ class RotaryShifts:
         )
 
     def at(self, slot: int, indices: np.ndarray) -> np.ndarray:
-        """For a table in host memory: [tokens, 3]."""
+        """Returns the offsets [tokens, 3], from a table in host memory."""
         return self.rows.array[slot, np.minimum(indices, self.last_rows.array[slot])]
 
 
 @attrs.frozen
 class SlotTable:
-    """Every tensor has a row for each slot."""
+    """The state of all slots, in which every tensor has a row for each slot."""
 
     slots: Tensor  # SLOT
     history: Tensor  # int32 [max context]: the sequence's tokens, then its drafts
-    pages: Tensor  # int32 [max context / PAGE_TOKENS]: the KV page that holds each run of positions
+    pages: Tensor  # int32 [max context / PAGE_TOKENS]: the page table (block table) of the paged KV cache
     counts: Tensor  # int32 [vocabulary]: how often each token was output; with a repetition penalty, | IN_PROMPT
     biases: Tensor  # float32 [vocabulary]
     shifts: RotaryShifts | None = None  # with --vision
@@ -86,7 +86,7 @@ class SlotTable:
         return self.history.shape[1]
 
     def offer_draft(self, slot: int, position: int, token: int) -> None:
-        """The definition of `offer_draft` in slots.cuh, for a table in host memory."""
+        """The reference implementation of `offer_draft` in slots.cuh, for a table in host memory."""
         record = self.slots.array[slot]
         if record["known"] <= position <= record["filled"] and position < record["limit"]:
             self.history.array[slot, position] = token

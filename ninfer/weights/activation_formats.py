@@ -1,6 +1,7 @@
-"""The definition of --prefill-activations: how both operands of a long prefill's matmul are rounded to 8 or 4 bits.
+"""W8A8 and W4A4: the reference implementation of how --prefill-activations quantises both operands of a matmul.
 
-Each token, and each row of weights, has a scale of its own. So no token depends on the others in its chunk.
+Activations have dynamic per-token scales, and weights per-channel scales. So no token depends on the others in its
+chunk.
 """
 
 import attrs
@@ -19,7 +20,7 @@ _FORGIVEN = np.float32(1 - 2**-10)  # a peak that only rounding has put above th
 
 @attrs.frozen
 class LowbitFormat:
-    """Twin of lowbit.cuh."""
+    """An 8 or 4-bit operand type of the tensor cores. It mirrors lowbit.cuh."""
 
     name: str
     codes: np.dtype  # uint8 is two E2M1 codes, with an E4M3 scale for each 16 columns
@@ -36,14 +37,14 @@ class LowbitFormat:
         return self.codes == np.uint8
 
     def product(self, x: np.ndarray, weights: np.ndarray, row_scales: np.ndarray) -> np.ndarray:
-        """float32 [tokens, rows]."""
+        """Quantises both operands, and returns their product as float32 [tokens, rows]."""
         x = self._prepared(x.astype(BF16)).astype(BF16).astype(np.float32)
         token_scales = np.maximum(np.abs(x).max(axis=1), _TINY) / np.float32(self.limit)
         sums = self._rounded(x, token_scales) @ self._rounded(self._prepared(weights), row_scales).T
         return sums * (token_scales[:, None] * row_scales)
 
     def row_scales(self, weights: np.ndarray, stored_scales: np.ndarray) -> np.ndarray:
-        """`stored_scales` are the row scales of the weights' own format, or ones.
+        """Returns the per-channel scales. `stored_scales` are the row scales of the weights' own format, or ones.
 
         Floats take those times a power of two, so that weights which are stored as such floats keep their values.
         """
@@ -59,7 +60,7 @@ class LowbitFormat:
         return _rotated(padded) if self.integer else padded
 
     def _rounded(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """In units of the scales."""
+        """Returns the quantised values, in units of the scales."""
         values = values * (1 / scales)[:, None]
         if self.integer:
             return np.rint(values)
@@ -79,7 +80,7 @@ LOWBIT_FORMATS = {each.name: each for each in (FP8, INT8, NVFP4)}
 
 @attrs.define(eq=False)
 class LowbitRows:
-    """The first rows of a matrix, which a long prefill multiplies in a narrow format. Any others keep 16 bits."""
+    """The first rows of a matrix, which a long prefill multiplies in 8 or 4 bits. Any others keep 16 bits."""
 
     format: LowbitFormat
     scales: Tensor  # float32, one for each of those rows
@@ -96,9 +97,9 @@ def _nearest(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _rotated(values: np.ndarray) -> np.ndarray:
-    """Each 64 columns times an orthogonal Hadamard matrix.
+    """Hadamard rotation: multiplies each 64 columns by an orthogonal Hadamard matrix.
 
-    Done to both operands it changes no product, and it spreads the few huge features of a token, which would
+    Done to both operands it changes no product, and it spreads the few outlier features of a token, which would
     otherwise leave the rest only a few of an integer's steps.
     """
     rows, distance = len(values), 1

@@ -1,4 +1,4 @@
-"""How a weight matrix lies in memory for the CPU's kernels: as its format's planes, in its file where that can be.
+"""A weight matrix for the CPU's kernels: its format's planes, memory-mapped from its file where that can be.
 
 Kernels find rows through a table with an entry for each 16 of them. So fusing matrices, or taking some of a stored
 tensor's rows, moves no weights.
@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 BLOCK_COLUMNS = 64
 _MAX_PLANES = 3
 
-# Twin of Tile in cpu_matrix.h.
+# An entry of the tile table. It mirrors Tile in cpu_matrix.h.
 TILE = np.dtype(
     [("planes", "u8", _MAX_PLANES), ("pitches", "i4", _MAX_PLANES), ("first_row", "i4"), ("rows", "i4")], align=True
 )
@@ -45,7 +45,7 @@ class CpuMatrixPart:
     borrowed: list[np.ndarray] = attrs.field(factory=list)  # keeps files mapped
 
     def stored_planes(self, slab: range) -> dict[str, np.ndarray]:
-        """Where `storage` has room for these of the part's rows."""
+        """Returns the places in `storage` for these rows of the part."""
         planes, rest = {}, self.storage
         for name, width in self.plane_bytes.items():
             planes[name] = rest.view((len(self.rows), width)).array[slab.start : slab.stop]
@@ -85,7 +85,7 @@ def allocate_cpu_matrix(device: Device, parts: Sequence[MatrixPart]) -> CpuMatri
 
 
 def fill_cpu_part(device: Device, part: CpuMatrixPart, source: StoredTensor, packed: PackedTensor) -> None:
-    """`packed` is the source in the part's format. Raises ValueError for weights that this cannot hold."""
+    """Fills a part from `packed`, the source in its format. Raises ValueError for weights that this cannot hold."""
     weight_format, wanted = packed.weight_format, _slabs(source)
     if weight_format.c_fragment is None:
         for slab, values in read_ahead(packed.read, wanted):
@@ -112,7 +112,7 @@ def inspect_cpu_part(device: Device, part: CpuMatrixPart, columns: int) -> None:
 
 
 def _slabs(source: StoredTensor) -> list[range]:
-    """Whole tiles, cut where the source has a seam, so that each can be a view of a file."""
+    """Returns slabs of whole tiles, cut where the source has a seam, so that each can be a view of a file."""
     rows, columns = source.shape
     cuts = [0, *(row for row in seams(source) if row % TILE_ROWS == 0), rows]
     return [
@@ -165,7 +165,7 @@ def _loader(part: CpuMatrixPart) -> Program:
 
 @functools.cache
 def format_program(source: Path, weight_format: WeightFormat) -> Program:
-    """The C file `source`, compiled after the format's fragment."""
+    """Returns the C file `source`, to be compiled after the format's fragment."""
     sizes = [*_block_bytes(weight_format).values(), 0, 0]
     return program(
         source,

@@ -16,7 +16,7 @@ from ninfer.weights.matrix import Matrix, MatrixPart
 
 @attrs.frozen
 class Segment:
-    """Consecutive tiles in one format. Twin of Segment in weights.cuh."""
+    """Consecutive tiles in one format. It mirrors Segment in weights.cuh."""
 
     format: WeightFormat
     offset: int  # bytes into the matrix
@@ -54,7 +54,7 @@ class Layout:
         return max(self.segments, key=lambda segment: segment.nbytes)
 
     def constants(self) -> dict[str, Constant]:
-        """For a kernel: each segment's fragment and type Segment0, Segment1, ..., and the List `Segments` of them."""
+        """Returns each segment's fragment and type Segment0, Segment1, ..., and the List `Segments` of them."""
         constants: dict[str, Constant] = {"COLUMNS": self.columns, "RECORDS": self.records}
         for index, segment in enumerate(self.segments):
             assert segment.format.fragment
@@ -97,7 +97,8 @@ def allocate_cuda_matrix(device: Device, parts: Sequence[MatrixPart], gated: boo
         )
     paired = gated and parts[0].format is parts[1].format
     segments: list[Segment] = []
-    rows, tile, offset = {}, 0, 0
+    rows: dict[str, range] = {}
+    tile = offset = 0
     for weight_format, run in itertools.groupby(parts, key=lambda part: part.format):
         if weight_format.fragment is None:
             raise OptionError(f"the weight format {weight_format.name} has no CUDA fragment; use --device cpu")

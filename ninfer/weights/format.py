@@ -1,4 +1,4 @@
-"""The contract between the matmul skeletons and the plugins that say how weights are stored."""
+"""Weight quantisation: the contract between the matmul kernels and the plugins that say how weights are stored."""
 
 import re
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ Planes = Mapping[str, np.ndarray]
 
 
 class WeightFormat(ABC):
-    """A way to store a matrix. The NumPy methods define it, and are enough for the CPU.
+    """A way to store a matrix. Its NumPy methods are the reference implementation, and are enough for the CPU.
 
     On a GPU a matrix is cut into records of 16 rows by 128 columns, each two slices of 64 columns. What a record's
     bytes mean is up to the format's `fragment`, which defines
@@ -37,12 +37,12 @@ class WeightFormat(ABC):
           static DEV bool encode(u8* record, int slice, const float (&w)[32]);   // if `encodes_on_device`
         };
 
-    A whole warp calls each function. `decode` gives values that bfloat16 holds exactly, and the skeleton applies
+    A whole warp calls each function. `decode` gives values that bfloat16 holds exactly, and the matmul applies
     the scales in float32, so no weight is rounded on its way to the tensor cores. A zero point is subtracted in
     `decode`. `repack` writes a slice from planes, and returns false if they hold NaN or infinity. `encode` writes what
     `quantize` and `repack` would, from weights in the order of Slice's pairs; it returns false where `quantize` raises.
 
-    Row and tensor scales are the kernel's business: it divides them out before `quantize` and `encode`, and multiplies
+    Row and tensor scales are the core's business: it divides them out before `quantize` and `encode`, and multiplies
     by them after `dequantize` and `decode`.
 
     The CPU's kernels read the planes themselves, 64 columns at a time, through a `c_fragment`. Each plane must then
@@ -78,24 +78,24 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def quantize(self, weights: np.ndarray) -> Planes:
-        """From finite float32 [rows, 128 k]. Raises ValueError for weights that the format cannot hold."""
+        """Quantises finite float32 [rows, 128 k]. Raises ValueError for weights that the format cannot hold."""
 
     @abstractmethod
     def dequantize(self, planes: Planes) -> np.ndarray:
-        """float32 [rows, 128 k]."""
+        """Returns float32 [rows, 128 k]."""
 
     def adopt(self, stored: StoredTensor, start: int, stop: int) -> Planes | None:
-        """Rows of a plain tensor as planes, unpadded and uncopied, if that is what their bytes already are."""
+        """Returns rows of a plain tensor as planes, unpadded and uncopied, if that is what their bytes already are."""
         return None
 
     def row_scales(self, peaks: np.ndarray) -> np.ndarray:
-        """If the format `has_row_scales`: each row's factor, from its largest magnitude in float32."""
+        """Returns each row's scale from its absmax in float32, if the format `has_row_scales`."""
         raise NotImplementedError
 
 
 @attrs.frozen
 class Placement:
-    """Where a matrix is used, for a scheme to decide by."""
+    """A matrix's role and place in the model, by which a scheme chooses its format."""
 
     architecture: str  # such as "qwen3.8"
     role: str  # "embedding", "head", "attention.query", "mlp.down", "experts.up", ...
@@ -111,18 +111,18 @@ class Placement:
 
 
 class WeightScheme(Protocol):
-    """A value of --weights."""
+    """A quantisation recipe, which gives each matrix a format. It is a value of --weights."""
 
     @property
     def name(self) -> str: ...
 
     def format_for(self, placement: Placement) -> str:
-        """The name of a weight format."""
+        """Returns the name of a weight format."""
 
 
 @attrs.frozen
 class UniformScheme:
-    """The same format for every matrix."""
+    """A scheme that gives every matrix the same format."""
 
     name: str
     format: str

@@ -24,7 +24,7 @@ class MatrixPart:
     role: str
     source: StoredTensor
     format: WeightFormat
-    peak: Callable[[], float] | None = None  # of all parts that share a tensor scale; by default, its own
+    peak: Callable[[], float] | None = None  # the absmax of all parts that share a tensor scale; by default, its own
 
     @property
     def tiles(self) -> int:

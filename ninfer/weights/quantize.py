@@ -1,4 +1,4 @@
-"""Quantising on the host. It defines what a GPU's quantiser must give, and what `ninfer convert` writes."""
+"""Weight quantisation on the host. It is the reference for a GPU's quantiser, and what `ninfer convert` writes."""
 
 import collections
 import functools
@@ -23,6 +23,7 @@ _READERS = min(6, os.cpu_count() or 1)
 
 
 def slabs(rows: int, row_bytes: int) -> list[range]:
+    """Cuts the rows into slabs: runs of whole tiles, of about SLAB_BYTES each, which are loaded one at a time."""
     step = max(1, SLAB_BYTES // (row_bytes * TILE_ROWS)) * TILE_ROWS
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
@@ -32,7 +33,7 @@ def float_slabs(source: StoredTensor) -> list[range]:
 
 
 def read_ahead(read: Callable[[int, int], T], wanted: Sequence[range]) -> Iterator[tuple[range, T]]:
-    """Each slab with what `read(start, stop)` gives for it, while other threads work on the next few."""
+    """Yields each slab with what `read(start, stop)` gives for it, while other threads work on the next few."""
     first, *rest = wanted
     yield first, read(first.start, first.stop)  # on this thread, where a download that it starts can be interrupted
     with ThreadPoolExecutor(_READERS) as pool:
@@ -44,7 +45,7 @@ def read_ahead(read: Callable[[int, int], T], wanted: Sequence[range]) -> Iterat
 
 
 def pack_together(parts: Sequence[tuple[StoredTensor, WeightFormat]]) -> list[PackedTensor]:
-    """The parts of one fused matrix in these formats, as `Weights.matrix` would have them. Nothing is read yet.
+    """Returns the parts of one fused matrix in these formats, as `Weights.matrix` has them. Nothing is read yet.
 
     Reading one raises ValueError for weights that its format cannot hold.
     """
@@ -65,7 +66,7 @@ def pack(source: StoredTensor, weight_format: WeightFormat, peak: Peak) -> Packe
 
 
 def shared_peaks(parts: Sequence[tuple[StoredTensor, WeightFormat]]) -> list[Peak]:
-    """For each part, the peak of all that are in its format: a fused matrix has one tensor scale in files too."""
+    """Gives each part the absmax of all parts in its format, as a fused matrix has one tensor scale in files too."""
     peaks = {
         weight_format: lazy_peak([source for source, other in parts if other is weight_format])
         for _, weight_format in parts
@@ -74,7 +75,7 @@ def shared_peaks(parts: Sequence[tuple[StoredTensor, WeightFormat]]) -> list[Pea
 
 
 def lazy_peak(sources: Iterable[StoredTensor]) -> Peak:
-    """The largest magnitude in these matrices, found once, when any thread first asks for it."""
+    """Returns a function for the absmax of these matrices, which is found once, when any thread first asks."""
 
     def of_source(source: StoredTensor) -> float:
         if isinstance(source, RandomTensor):
@@ -97,13 +98,13 @@ def choose_row_scales(weight_format: WeightFormat, rows: np.ndarray, peak: Peak)
 
 
 def reciprocals(row_scales: np.ndarray) -> np.ndarray:
-    """float32: what rows are multiplied by before they are quantised."""
+    """Returns the float32 factors that rows are multiplied by before they are quantised."""
     inverse = np.divide(1, row_scales, out=np.zeros_like(row_scales), where=row_scales > 0)
     return inverse.clip(max=np.finfo(np.float32).max).astype(np.float32)
 
 
 def _row_peaks(rows: np.ndarray) -> np.ndarray:
-    """float32. Floats of one sign are ordered as their bits are, and integers are compared at the speed of memory."""
+    """Returns each row's absmax as float32. Floats of one sign are ordered as their bits, which compare faster."""
     size = rows.dtype.itemsize
     positive, negative = (rows.view(f"{kind}{size}").max(axis=1).view(rows.dtype) for kind in "iu")
     peaks = np.maximum(np.abs(positive.astype(np.float32)), np.abs(negative.astype(np.float32)))

@@ -1,4 +1,4 @@
-"""Tensors beyond the plain stored ones: quantised, put together from rows of others, or made up from a seed."""
+"""Lazy tensors besides the plain stored ones: quantised, joined from rows of others, or random from a seed."""
 
 import bisect
 import itertools
@@ -23,7 +23,7 @@ _BYTE_SUM_MEAN, _BYTE_SUM_SPREAD = 510, 147.8  # of the sum of four random bytes
 
 @attrs.frozen
 class RandomTensor:
-    """Bell-shaped bfloat16 values that are the same on every device, and cost no reading."""
+    """Dummy weights: bell-shaped bfloat16 values that are the same on every device, and cost no reading."""
 
     shape: tuple[int, ...]
     seed: int  # below 2^31
@@ -33,7 +33,7 @@ class RandomTensor:
 
     @property
     def peak(self) -> float:
-        """No value is larger, but for rounding."""
+        """A bound on the absmax. No value exceeds it, but for rounding."""
         return abs(self.mean) + self.spread * _BYTE_SUM_MEAN / _BYTE_SUM_SPREAD
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -57,14 +57,14 @@ class PackedTensor:
     shape: tuple[int, ...]
     weight_format: WeightFormat
     _fetch: Callable[[int, int], Planes]  # rows start..stop, which may end before a multiple of 128 columns
-    calibrated: bool = False  # its makers meant it to meet activations in floats of 8 bits or fewer
+    calibrated: bool = False  # the checkpoint was calibrated for activations in floats of 8 bits or fewer
 
     @property
     def format(self) -> str:
         return self.weight_format.name
 
     def planes(self, start: int, stop: int) -> Planes:
-        """Rows start..stop, padded with zeros to a multiple of 128 columns. May be read-only views."""
+        """Returns rows start..stop, padded with zeros to a multiple of 128 columns. They may be read-only views."""
         planes, records = dict(self._fetch(start, stop)), ceil_div(self.shape[1], RECORD_COLUMNS)
         for name, nbytes in self.weight_format.plane_bytes.items():
             if missing := records * nbytes - planes[name].shape[1]:
@@ -145,7 +145,7 @@ class _StackedRows:
 
 
 def join_rows(runs: Iterable[Run], experts: int = 0) -> StoredTensor:
-    """These rows of these tensors, in order; with `experts`, as [experts, rows, columns].
+    """Concatenates these rows of these tensors, in order; with `experts`, as [experts, rows, columns].
 
     Quantised rows stay quantised in any selection whose rows share a format.
     """
@@ -164,7 +164,7 @@ def join_rows(runs: Iterable[Run], experts: int = 0) -> StoredTensor:
 
 
 def select_rows(tensor: StoredTensor, rows: np.ndarray) -> StoredTensor:
-    """The rows with these rising indices. Those of a RandomTensor are new random numbers."""
+    """Returns the rows with these rising indices. Those of a RandomTensor are new random numbers."""
     if isinstance(tensor, RandomTensor):
         seed = int(mix(tensor.seed, rows[0]) >> 33)
         return attrs.evolve(tensor, shape=(len(rows), *tensor.shape[1:]), seed=seed)
@@ -173,7 +173,7 @@ def select_rows(tensor: StoredTensor, rows: np.ndarray) -> StoredTensor:
 
 
 def stack_rows(tensor: StoredTensor) -> StoredTensor:
-    """[experts, rows, columns] as [experts x rows, columns]."""
+    """Views [experts, rows, columns] as [experts x rows, columns]."""
     shape = tensor.shape[0] * tensor.shape[1], tensor.shape[2]
     if isinstance(tensor, RandomTensor):
         return attrs.evolve(tensor, shape=shape)
@@ -181,13 +181,13 @@ def stack_rows(tensor: StoredTensor) -> StoredTensor:
 
 
 def as_packed(tensor: StoredTensor, weight_format: WeightFormat) -> PackedTensor | None:
-    """The tensor's planes, if it is stored in this format."""
+    """Returns the tensor's planes, if it is stored in this format."""
     packed = tensor.packed() if isinstance(tensor, _JoinedRows) else tensor
     return packed if isinstance(packed, PackedTensor) and packed.format == weight_format.name else None
 
 
 def seams(tensor: StoredTensor) -> list[int]:
-    """The rows that do not follow the one before them in a file. A read across one makes a copy."""
+    """Returns the rows that do not follow the one before them in a file. A read across one makes a copy."""
     return tensor.starts[1:-1] if isinstance(tensor, _JoinedRows) else []
 
 

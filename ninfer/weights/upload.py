@@ -1,4 +1,7 @@
-"""Fills a matrix from its stored tensors, a slab of rows at a time. A GPU does the quantising and the requantize."""
+"""Weight loading: fills a matrix from its stored tensors, a slab of rows at a time.
+
+On a GPU, kernels do the quantising (upload.cu) and the repacking (repack.cu).
+"""
 
 from pathlib import Path
 
@@ -23,7 +26,7 @@ _ROW_SCALE = np.dtype([("scale", "f4"), ("reciprocal", "f4")])
 
 
 def fill_part(device: Device, matrix: Matrix, part: MatrixPart) -> None:
-    """Raises ValueError for weights that the part's format cannot hold."""
+    """Loads one part of the matrix. Raises ValueError for weights that the part's format cannot hold."""
     peak = part.peak or quantize.lazy_peak([part.source])
     if part.format.scales_whole_matrix and not as_packed(part.source, part.format):
         peak()  # once, before several threads ask

@@ -17,7 +17,14 @@ from ninfer.devices.tensor import BF16, Tensor
 from ninfer.devices.workspace import Scratch
 from ninfer.errors import CheckpointError, OptionError
 from ninfer.ops.attention.spec import GATE, KEY, QUERY, VALUE, AttentionSpec
-from ninfer.ops.attention.tiling import MAX_SPLITS, AttentionShape, bulk_shape, count_splits, round_shape, segment_keys
+from ninfer.ops.attention.tiling import (
+    MAX_SPLITS,
+    AttentionShape,
+    count_splits,
+    decode_shape,
+    long_prefill_shape,
+    segment_keys,
+)
 from ninfer.ops.batch import Batch
 from ninfer.ops.projection import Projection
 
@@ -46,9 +53,9 @@ def attend(spec: AttentionSpec, batch: Batch, queries: Tensor, projected: Projec
     assert card
     rows = batch.width * spec.query_heads // cache.heads  # that share one head's keys
     if batch.long_prefill:
-        shape = bulk_shape(card, head_dim, segment_keys(cache.heads, head_dim))
+        shape = long_prefill_shape(card, head_dim, segment_keys(cache.heads, head_dim))
     else:  # all short chunks share a kernel, so that none is left to compile when a request arrives
-        shape = round_shape(card, head_dim, cache.codec, None if batch.prefill else rows)
+        shape = decode_shape(card, head_dim, cache.codec, None if batch.prefill else rows)
     row_blocks = ceil_div(rows, shape.block_rows)
     splits = count_splits(card, cache.heads, row_blocks, batch.prefill, batch.long_prefill)
     partials = batch.tokens * spec.query_heads * splits

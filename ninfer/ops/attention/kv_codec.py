@@ -1,4 +1,4 @@
-"""The contract between the attention kernels and the plugins that say how keys and values are stored."""
+"""KV cache quantisation: the contract between the attention kernels and the plugins that store keys and values."""
 
 from abc import ABC, abstractmethod
 
@@ -11,7 +11,7 @@ from ninfer.ops.slots import PAGE_TOKENS, SlotTable
 
 
 class RowCodec(ABC):
-    """A way to store one head's keys, or values, for one token. The NumPy methods define it.
+    """A way to store one head's keys, or values, for one token. Its NumPy methods are the reference implementation.
 
     Its fragment defines, with N = head_dim / 32 and lane l holding the row's elements from l N on:
 
@@ -36,24 +36,24 @@ class RowCodec(ABC):
 
     @abstractmethod
     def encode(self, rows: np.ndarray) -> np.ndarray:
-        """float32 [..., head_dim] to uint8 [..., row_bytes]: for each row, its codes and then its scales."""
+        """Encodes float32 [..., head_dim] as uint8 [..., row_bytes]: for each row, its codes and then its scales."""
 
     @abstractmethod
     def decode(self, encoded: np.ndarray, head_dim: int) -> np.ndarray: ...
 
     def rotate(self, rows: np.ndarray) -> np.ndarray:
-        """An orthogonal map that is its own inverse, applied before `encode`.
+        """Applies an orthogonal map that is its own inverse, such as a Hadamard rotation, before `encode`.
 
         Queries get the keys' rotation, which leaves scores as they were, and the output gets the values'.
         """
         return rows
 
     def fragment(self, head_dim: int) -> Program | None:
-        """Without one, the codec is refused on a GPU."""
+        """Returns the CUDA fragment. Without one, the codec is refused on a GPU."""
         return None
 
     def c_fragment(self, head_dim: int) -> Program | None:
-        """Without one, attention on the CPU runs in NumPy."""
+        """Returns the C fragment. Without one, attention on the CPU runs in NumPy."""
         return None
 
 
@@ -68,9 +68,10 @@ class KvCodec:
 
 @attrs.frozen(eq=False)
 class KvCache:
-    """One layer's keys and values. For each head, a page holds PAGE_TOKENS rows of keys and then as many of values.
+    """One layer's paged KV cache. For each head, a page holds PAGE_TOKENS rows of keys and then as many of values.
 
-    Pages are found through the slot's page table, or, with `ring_pages`, are the slot's own and reused in turn.
+    Pages are found through the slot's page table. With `ring_pages`, each slot has its own ring buffer of so many
+    pages instead, for sliding-window attention.
     """
 
     pages: Tensor  # uint8 [pages, heads, bytes]
@@ -87,7 +88,7 @@ class KvCache:
         return self.pages.shape[1]
 
     def write(self, table: SlotTable, slot: int, positions: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-        """For NumPy definitions. Keys and values are float32 [positions, heads, head_dim], already rotated."""
+        """Stores float32 [positions, heads, head_dim], already rotated, for the reference implementation."""
         key_rows, value_rows, index = self._locate(table, slot, positions)
         key_rows[index], value_rows[index] = self.codec.keys.encode(keys), self.codec.values.encode(values)
 

@@ -118,14 +118,14 @@ def _lines_to_prefetch(batch: Batch, matrix: CudaMatrix) -> tuple[Tensor | None,
 
 @functools.cache
 def _specialise(layout: Layout, tiling: Tiling | WideTiling, gated_width: int) -> Program:
-    shares, first_block = [], 0
-    for segment, blocks, first_tile, tiles in tiling.shares:
-        shares.append(f"BlockRange<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
+    block_ranges, first_block = [], 0
+    for segment, blocks, first_tile, tiles in tiling.block_ranges:
+        block_ranges.append(f"BlockRange<Segment{segment}, {first_block}, {blocks}, {first_tile}, {tiles}>")
         first_block += blocks
     return program(
         HERE / ("wide_linear.cu" if isinstance(tiling, WideTiling) else "linear.cu"),
         **layout.constants(),
-        BlockRanges=CppType(f"List<{', '.join(shares)}>"),
+        BlockRanges=CppType(f"List<{', '.join(block_ranges)}>"),
         Output=CppType("bf16" if layout.paired else "float"),
         ROWS=layout.rows,
         GATED_WIDTH=gated_width if layout.paired else 0,

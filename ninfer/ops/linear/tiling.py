@@ -1,6 +1,7 @@
-"""How the decode matmul shares a matrix out over a card. By rule, never by timing, so that results are repeatable.
+"""Tile sizes, split-K and pipeline depth for the decode matmul (matmul.cuh).
 
-The constants were chosen by timing whole layers of the 27B model inside a graph on an H100.
+Heuristics choose them, never autotuning, so that results are repeatable. The constants were chosen by timing whole
+layers of the 27B model inside a CUDA graph on an H100.
 """
 
 import functools
@@ -18,17 +19,17 @@ LINE_BYTES = 128
 MAX_SPLITS = 8
 MAX_BLOCK_TILES = 10
 MAX_STAGE_BYTES = 22 << 10  # of weights
-# A longer ring gains nothing, and filling it holds up the small kernel that is running meanwhile.
+# A deeper pipeline (a ring of stages) gains nothing, and filling it holds up the small kernel that runs meanwhile.
 USUAL_STAGES, USUAL_RING_BYTES = 6, 72 << 10
-SPARE_SHARED_BYTES = 18 << 10  # of a multiprocessor, for that small kernel to start early in
-# SumScales without its squares, and half of the KiB that the driver keeps for a second block.
+SPARE_SHARED_BYTES = 18 << 10  # left free on a multiprocessor, so that PDL can start that small kernel early
+# A block also holds SumScales without its squares, and half of the KiB that the driver keeps for a second block.
 BLOCK_OVERHEAD_BYTES = 1408
 # A warp with one tile has nothing else to do while a product is under way, so it takes several records at a time.
 MAX_STAGE_RECORDS, MAX_MERGED_BYTES = 4, 32 << 10
 
 
 class BlockRange(NamedTuple):
-    """Equal blocks that follow each other in one segment. Twin of BlockRange in weights.cuh."""
+    """Equal thread blocks that follow each other in one segment. It mirrors BlockRange in weights.cuh."""
 
     segment: int
     blocks: int
@@ -38,29 +39,29 @@ class BlockRange(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Tiling:
-    """Of these, only `splits` changes the order of a token's additions."""
+    """The decode matmul's launch configuration. Only `splits` changes the order of a token's additions."""
 
     tokens: int  # that one block serves: 4, 8, 16, 32 or 64
-    square_parts: int  # of an DeferredNorm input, or 0
-    splits: int  # blocks along the input axis
-    shares: tuple[BlockRange, ...]  # of one split
+    square_parts: int  # of a DeferredNorm input, or 0
+    splits: int  # split-K: blocks along the input axis
+    block_ranges: tuple[BlockRange, ...]  # of one split
     row_warps: int  # there are twice as many warps, one for each slice of a record
     stages: int
-    early_stages: int  # whose weights are fetched before the kernel waits for the one before it
+    early_stages: int  # with PDL, their weights load before the kernel waits for the one before it
     stage_records: int
     shared_bytes: int
     blocks_to_fit: int  # in a multiprocessor's registers
 
     @property
     def blocks(self) -> int:
-        return sum(share.blocks for share in self.shares)
+        return sum(each.blocks for each in self.block_ranges)
 
     @property
     def threads(self) -> int:
         return 64 * self.row_warps
 
     def constants(self) -> dict[str, int]:
-        """For matmul.cuh, which also needs a Layout's, and the output's ROWS and GATED_WIDTH."""
+        """Returns matmul.cuh's constants. It also needs a Layout's, and the output's ROWS and GATED_WIDTH."""
         return {
             "TOKENS": self.tokens,
             "SQUARE_PARTS": self.square_parts,
@@ -68,7 +69,7 @@ class Tiling:
             "ROW_WARPS": self.row_warps,
             "STAGES": self.stages,
             "EARLY_STAGES": self.early_stages,
-            "MOST_TILES": max(share.tiles for share in self.shares),
+            "MOST_TILES": max(each.tiles for each in self.block_ranges),
             "STAGE_RECORDS": self.stage_records,
             "BLOCKS_TO_FIT": self.blocks_to_fit,
         }
@@ -76,7 +77,7 @@ class Tiling:
 
 @functools.cache
 def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> Tiling:
-    """Blocks that fill the card once, or for a very large matrix a whole number of times."""
+    """Chooses blocks that fill the card in one wave, or for a very large matrix in a whole number of waves."""
     splits = choose_splits(card, layout)
     usual_bytes = layout.largest_segment.format.record_bytes
     sizes = _block_sizes(layout, usual_bytes)
@@ -85,55 +86,63 @@ def choose_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) ->
         """A segment in a much wider format gets fewer tiles a block, or all others would wait for it."""
         return min(segment.tiles, max(sizes[0], tiles // max(1, round(segment.format.record_bytes / usual_bytes))))
 
-    def shares(tiles: int) -> list[BlockRange]:
+    def block_ranges(tiles: int) -> list[BlockRange]:
         each = [(segment.tiles, of_segment(segment, tiles)) for segment in layout.segments]
         return [BlockRange(index, ceil_div(total, size), 0, size) for index, (total, size) in enumerate(each)]
 
     def cost(tiles: int) -> float:
-        return _cost(card, splits * sum(share.blocks for share in shares(tiles)), tiles)
+        return _cost(card, splits * sum(each.blocks for each in block_ranges(tiles)), tiles)
 
-    best = shares(min(sizes, key=cost))
+    best = block_ranges(min(sizes, key=cost))
     if layout.paired:
         best = _evened(card, layout.segments[0].tiles, best[0])
-    blocks = splits * sum(share.blocks for share in best)
+    blocks = splits * sum(each.blocks for each in best)
     return _with_ring(card, layout, tokens, square_parts, splits, tuple(best), blocks, spread=True)
 
 
 @functools.cache
 def choose_expert_tiling(card: Card, layout: Layout, tokens: int, square_parts: int, groups: int) -> Tiling:
-    """`layout` has one expert's rows. Its segments are the routed experts, of which about `groups` are multiplied at
-    once, and perhaps a shared one. Each gets a share, with the blocks for one group. No block spans two experts.
+    """Tiles the grouped matmul of MoE, in which no block spans two experts.
+
+    `layout` has one expert's rows. Its segments are the routed experts, of which about `groups` are multiplied at
+    once, and perhaps a shared one. Each segment gets a block range, with the blocks for one group.
     """
     tiles, (routed, *shared) = layout.rows // TILE_ROWS, (each.format.record_bytes for each in layout.segments)
 
     def sizes(record_bytes: int) -> list[int]:
         return [size for size in _block_sizes(layout, record_bytes) if tiles % size == 0]
 
-    # The largest blocks that still cover the card. Down has a quarter of the records to hide its latency behind.
+    # Take the largest blocks that still cover the card. Down has a quarter of the records to hide its latency behind.
     enough = 0.9 * card.multiprocessors * (1 if layout.paired else RESIDENT_BLOCKS)
     size = max((each for each in sizes(routed) if groups * tiles // each >= enough), default=sizes(routed)[0])
     # The shared expert's blocks read about as many bytes as the others.
     alike = [min(sizes(each), key=lambda other: abs(other * each - size * routed)) for each in shared]
-    shares = tuple(BlockRange(index, tiles // each, 0, each) for index, each in enumerate([size, *alike]))
-    blocks = sum(share.blocks * (1 if share.segment else groups) for share in shares)
+    block_ranges = tuple(BlockRange(index, tiles // each, 0, each) for index, each in enumerate([size, *alike]))
+    blocks = sum(block_range.blocks * (1 if block_range.segment else groups) for block_range in block_ranges)
     # Down's blocks must fit beside those of gate and up, which learn their expert only after the wait.
-    return _with_ring(card, layout, tokens, square_parts, 1, shares, blocks, spread=layout.paired)
+    return _with_ring(card, layout, tokens, square_parts, 1, block_ranges, blocks, spread=layout.paired)
 
 
-def _evened(card: Card, tiles: int, share: BlockRange) -> list[BlockRange]:
+def _evened(card: Card, tiles: int, block_range: BlockRange) -> list[BlockRange]:
     """A paired matrix's blocks come in steps of two tiles, so equal ones can leave much of the card idle.
 
     Where some could be a step smaller, they are. The larger start first, and so land on different multiprocessors.
     """
-    places, smaller = RESIDENT_BLOCKS * card.multiprocessors, share.tiles - 2
+    places, smaller = RESIDENT_BLOCKS * card.multiprocessors, block_range.tiles - 2
     large = (tiles - places * smaller) // 2
-    if not (smaller and share.blocks < places and 0 < large <= card.multiprocessors):
-        return [share]
-    return [BlockRange(0, large, 0, share.tiles), BlockRange(0, places - large, large * share.tiles, smaller)]
+    if not (smaller and block_range.blocks < places and 0 < large <= card.multiprocessors):
+        return [block_range]
+    return [
+        BlockRange(0, large, 0, block_range.tiles),
+        BlockRange(0, places - large, large * block_range.tiles, smaller),
+    ]
 
 
 def choose_splits(card: Card, layout: Layout) -> int:
-    """A round's split-K: the fewest splits that give each block about six tiles. Smaller ones read mostly tokens."""
+    """Chooses a round's split-K: the fewest splits that give each block about six tiles.
+
+    A smaller block would read mostly activations.
+    """
     if layout.paired:  # SwiGLU in the epilogue needs whole sums
         return 1
     records, tiles = layout.records, layout.rows // TILE_ROWS
@@ -147,7 +156,7 @@ def _block_sizes(layout: Layout, record_bytes: int) -> range:
 
 
 def _cost(card: Card, blocks: int, tiles: int) -> float:
-    """What the busiest multiprocessor reads, with a little for each block's tokens."""
+    """The cost is what the busiest multiprocessor reads, plus a little for each block's tokens."""
     return ceil_div(blocks, RESIDENT_BLOCKS * card.multiprocessors) * (tiles + 0.75)
 
 
@@ -157,13 +166,15 @@ def _with_ring(
     tokens: int,
     square_parts: int,
     splits: int,
-    shares: tuple[BlockRange, ...],
+    block_ranges: tuple[BlockRange, ...],
     blocks: int,
     spread: bool,
 ) -> Tiling:
-    """With `spread`, even blocks that have little to do are kept from crowding on some multiprocessors."""
-    most_tiles = max(share.tiles for share in shares)
-    weight_bytes = max(share.tiles * layout.segments[share.segment].format.record_bytes for share in shares)
+    """Sizes the pipeline. With `spread`, even blocks with little to do are kept from crowding some multiprocessors."""
+    most_tiles = max(each.tiles for each in block_ranges)
+    weight_bytes = max(
+        block_range.tiles * layout.segments[block_range.segment].format.record_bytes for block_range in block_ranges
+    )
     records = layout.records // splits
     record_bytes = weight_bytes + -weight_bytes % LINE_BYTES + tokens * RECORD_COLUMNS * 2
     room = card.shared_bytes - RESIDENT_BLOCKS * (BLOCK_OVERHEAD_BYTES + 4 * tokens * square_parts)
@@ -191,12 +202,12 @@ def _with_ring(
         tokens=tokens,
         square_parts=square_parts,
         splits=splits,
-        shares=shares,
+        block_ranges=block_ranges,
         row_warps=row_warps,
         stages=stages,
         early_stages=stages - 1 if card.dependent_launch else 0,
         stage_records=stage_records,
         shared_bytes=shared_bytes,
-        # A narrow round leaves half of the registers to the kernel that starts beside it; 64 tokens need them all.
+        # A round of few tokens leaves half of the registers to the kernel that starts beside it; 64 need them all.
         blocks_to_fit=2 * RESIDENT_BLOCKS if tokens <= 8 else RESIDENT_BLOCKS if tokens <= 32 else 1,
     )

@@ -1,6 +1,6 @@
-"""How the wide matmul (wide_matmul.cuh) shares a matrix out over a card. By rule, as in tiling.py.
+"""Tile sizes, split-K and pipeline depth for the matmul of many tokens (wide_matmul.cuh), by heuristics.
 
-The constants were chosen by timing the matrices of the 27B and the 35B inside a graph on an H100.
+The constants were chosen by timing the matrices of the 27B and the 35B inside a CUDA graph on an H100.
 """
 
 import functools
@@ -14,7 +14,7 @@ from ninfer.ops.linear.tiling import BlockRange, choose_splits
 from ninfer.weights.cuda_matrix import Layout, Segment
 from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
 
-_ROUND_TOKENS = 64  # of a block whose bits must equal a narrow round's, which takes twice the registers for its sums
+_ROUND_TOKENS = 64  # of a round's block, which must be batch-invariant and so takes twice the registers for its sums
 _WARPGROUP_TOKENS = (128, 160)  # of a block of prefill with wgmma
 _MAX_STAGES = 7
 _BLOCK_OVERHEAD_BYTES = 1024 + 1280  # to align the ring for wgmma, and the tokens' scales and rows
@@ -30,18 +30,18 @@ class BlockShape(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class WideTiling:
-    """Of these, only `splits` and `prescaled` change a token's sums."""
+    """The wide matmul's launch configuration. Only `splits` and `prescaled` change a token's sums."""
 
     tokens: int  # that one block serves
-    square_parts: int  # of an DeferredNorm input, or 0
+    square_parts: int  # of a DeferredNorm input, or 0
     splits: int  # split-K
     prescaled: bool  # group scales go into the bfloat16 weights, and not into the float32 sums
-    shares: tuple[BlockRange, ...]  # of one split and one block of tokens
+    block_ranges: tuple[BlockRange, ...]  # of one split and one block of tokens
     warps: int
     warp_tiles: int
     stages: int
     stage_bytes: int
-    early_stages: int  # whose weights are fetched before the kernel waits for the one before it
+    early_stages: int  # with PDL, their weights load before the kernel waits for the one before it
     by_warpgroups: bool
     decode_ahead: bool
     resident: int  # blocks on a multiprocessor
@@ -49,14 +49,14 @@ class WideTiling:
 
     @property
     def blocks(self) -> int:
-        return sum(share.blocks for share in self.shares)
+        return sum(each.blocks for each in self.block_ranges)
 
     @property
     def threads(self) -> int:
         return 32 * self.warps
 
     def constants(self) -> dict[str, int]:
-        """For wide_matmul.cuh, which also needs a Layout's, and the output's type Output, ROWS and GATED_WIDTH."""
+        """Returns wide_matmul.cuh's constants. It also needs a Layout's, and Output, ROWS and GATED_WIDTH."""
         return {
             "TOKENS": self.tokens,
             "SQUARE_PARTS": self.square_parts,
@@ -73,20 +73,20 @@ class WideTiling:
         }
 
 
-def fused_prefill_widths(card: Card, narrow: bool) -> list[int]:
-    """The lengths of chunk, in whole blocks, that this matmul serves faster than cuBLAS after dequantising.
+def fused_prefill_widths(card: Card, lowbit: bool) -> list[int]:
+    """Returns the chunk lengths, in whole blocks, that this matmul serves faster than dequantising for cuBLAS.
 
-    With `narrow`, cuBLAS multiplies in 8 or 4 bits. Without wgmma this kernel reaches about 300 TFLOP/s, which is all
+    With `lowbit`, cuBLAS multiplies in 8 or 4 bits. Without wgmma this kernel reaches about 300 TFLOP/s, which is all
     that a GeForce card has and half of what cuBLAS gets from a data-centre card.
     """
     if card.has_warpgroups:
-        return [64, 128, 160] if narrow else [64, 128, 160, 256, 320, 384, 480, 512, 640, 768, 896, 1024]
-    return list(range(64, 1 + (128 if narrow else 192 if card.capability in (80, 90) else 512), 64))
+        return [64, 128, 160] if lowbit else [64, 128, 160, 256, 320, 384, 480, 512, 640, 768, 896, 1024]
+    return list(range(64, 1 + (128 if lowbit else 192 if card.capability in (80, 90) else 512), 64))
 
 
 @functools.cache
 def choose_wide_round_tiling(card: Card, layout: Layout, square_parts: int) -> WideTiling:
-    """For a card with wgmma. With mma.sync, matmul.cuh is the faster at 64 tokens too."""
+    """Tiles a wide round on a card with wgmma. With mma.sync, matmul.cuh is the faster at 64 tokens too."""
     # Two small blocks overlap better than a large one, but a paired matrix has no split-K to even out their waves.
     shape = BlockShape(_ROUND_TOKENS, 12, 12, 1) if layout.paired else BlockShape(_ROUND_TOKENS, 8, 8, 2)
     return _with_ring(card, layout, shape, square_parts, choose_splits(card, layout), prescaled=False)
@@ -94,7 +94,7 @@ def choose_wide_round_tiling(card: Card, layout: Layout, square_parts: int) -> W
 
 @functools.cache
 def choose_prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts: int) -> WideTiling:
-    """The block and the split-K that waste least of the last wave."""
+    """Chooses the block and the split-K that lose least to wave quantisation."""
     if card.has_warpgroups:
         shapes = [BlockShape(size, warps, warps, 1) for size in _WARPGROUP_TOKENS for warps in (12, 8)]
     else:
@@ -102,7 +102,7 @@ def choose_prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts:
     splits = [n for n in (1, 2, 4) if n == 1 or not (layout.paired or layout.records % n or layout.records < 8 * n)]
 
     def cost(tiling: WideTiling) -> float:
-        """In the time that a multiprocessor takes for one tile, record and token. Partial sums must be read back."""
+        """The unit is a multiprocessor's time for one tile, record and token. Partial sums must be read back."""
         waves = ceil_div(tiling.blocks * tiling.splits * ceil_div(tokens, tiling.tokens), card.multiprocessors)
         step = (tiling.warps * tiling.warp_tiles + 6) * (tiling.tokens + 96)
         return waves * (layout.records / tiling.splits + 5) * step + tiling.splits * tokens * layout.rows / 200
@@ -111,16 +111,16 @@ def choose_prefill_tiling(card: Card, layout: Layout, tokens: int, square_parts:
 
 
 def expert_block(card: Card) -> BlockShape:
-    """For the grouped matmul of prefill. An expert's input is short, so one block's epilogue runs beside another."""
+    """Shapes MoE's grouped matmul in prefill. An expert's input is short, so one block's epilogue overlaps another."""
     return BlockShape(80 if card.has_warpgroups else 64, 8, 8, 2)
 
 
 @functools.cache
 def choose_wide_expert_tiling(card: Card, layout: Layout, shape: BlockShape, square_parts: int) -> WideTiling:
-    """`layout` has one expert's rows, and no block spans two experts."""
+    """Tiles MoE's grouped matmul in prefill. `layout` has one expert's rows, and no block spans two experts."""
     smaller = (shape._replace(tiles=tiles) for tiles in range(shape.tiles, 0, -1))
     tilings = (_with_ring(card, layout, each, square_parts, 1, prescaled=True) for each in smaller)
-    return next(each for each in tilings if layout.rows // TILE_ROWS % each.shares[0].tiles == 0)
+    return next(each for each in tilings if layout.rows // TILE_ROWS % each.block_ranges[0].tiles == 0)
 
 
 def _with_ring(
@@ -138,7 +138,7 @@ def _with_ring(
         return min(segment.tiles, max(step, most // step * step))
 
     sizes = [block_tiles(segment) for segment in layout.segments]
-    shares = [
+    block_ranges = [
         BlockRange(index, ceil_div(layout.segments[index].tiles, size), 0, size) for index, size in enumerate(sizes)
     ]
     weight_bytes = max(size * segment.format.record_bytes for size, segment in zip(sizes, layout.segments, strict=True))
@@ -152,7 +152,7 @@ def _with_ring(
         square_parts=square_parts,
         splits=splits,
         prescaled=prescaled,
-        shares=tuple(shares),
+        block_ranges=tuple(block_ranges),
         warps=shape.warps,
         warp_tiles=ceil_div(max(sizes), shape.warps),
         stages=stages,

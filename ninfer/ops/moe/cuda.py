@@ -66,7 +66,8 @@ def _launch_decode(layer: MoeLayer, card: Card, shared: SharedExpert | None) -> 
         layout = _layout_of_one(layer, matrix, extra)
         tiling = choose_expert_tiling(card, layout, group_size, square_parts(x), expected_groups)
         blocks = sum(
-            each.blocks * (ceil_div(batch.tokens, group_size) if each.segment else count) for each in tiling.shares
+            each.blocks * (ceil_div(batch.tokens, group_size) if each.segment else count)
+            for each in tiling.block_ranges
         )
         batch.device.launch(
             _specialise("experts.cu", layout, tiling, PER_TOKEN=per_token, GROUPED=grouped),
@@ -89,7 +90,7 @@ def _launch_wide(layer: MoeLayer, card: Card) -> None:
         layer.batch.device.launch(
             _specialise("wide_experts.cu", layout, tiling, PER_TOKEN=layer.choices.shape[1], Output=_cpp_type(out)),
             "wide_expert_linear",
-            (count * layout.rows // TILE_ROWS // tiling.shares[0].tiles,),
+            (count * layout.rows // TILE_ROWS // tiling.block_ranges[0].tiles,),
             tiling.threads,
             *(matrix.data, *input_arguments(x), groups, order, layer.weights, out, out.shape[1]),
             shared=tiling.shared_bytes,
@@ -124,7 +125,7 @@ def _group(layer: MoeLayer, size: int) -> tuple[int, Tensor, Tensor]:
 def _specialise(source: str, layout: Layout, tiling: Tiling | WideTiling, **constants: Constant) -> Program:
     routed, *shared = (
         f"BlockRange<Segment{each.segment}, 0, {layout.rows // TILE_ROWS // each.tiles}, 0, {each.tiles}>"
-        for each in tiling.shares
+        for each in tiling.block_ranges
     )
     return program(
         HERE / source,

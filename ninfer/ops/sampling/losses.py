@@ -1,4 +1,4 @@
-"""How unlikely the model finds the tokens of a given text."""
+"""The cross-entropy loss of each token of a given text, for perplexity."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def token_losses(batch: Batch, hidden: Tensor, head: Matrix, targets: Tensor, out: Tensor) -> None:
-    """For each row of a prefill's `hidden`, the negative log-probability of its int32 target, as float32.
+    """Writes, for each row of a prefill's `hidden`, the negative log-probability of its int32 target, as float32.
 
     The rows go through the head a few at a time. So the logits of a whole chunk never exist, and a GPU uses the
     matmul that keeps them in float32 and needs no dequantised copy of the head.

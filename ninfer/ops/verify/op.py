@@ -1,4 +1,4 @@
-"""The bookkeeping of a round, done on the device so that the next round needs nothing from the host."""
+"""Speculative decoding's bookkeeping, done on the device so that the next round needs nothing from the host."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ninfer.ops.batch import Batch
 from ninfer.ops.slots import SPAN
 
 MAX_WIDTH = 64  # the anchor and 63 drafts
-BASE_WIDTH = 16  # that every model serves. A round is wider only after one that kept all its drafts
+BASE_WIDTH = 16  # every model serves this width. A round is wider only after one that accepted all its drafts
 
 # What the host learns of one sequence from one round.
 REPORT = np.dtype(
@@ -22,7 +22,7 @@ REPORT = np.dtype(
         ("frozen", "i4"),
         ("failed", "i4"),  # the logits were not finite, or nothing was allowed
         ("drafted", "i4"),  # tokens that wait after the new anchor, which are the first of `drafts`
-        ("confidence", "f4"),  # the slot's, in those drafts
+        ("confidence", "f4"),  # the drafter's confidence in those drafts
         ("tokens", "i4", MAX_WIDTH),
         ("drafts", "i4", MAX_WIDTH),
     ]
@@ -45,7 +45,7 @@ def begin_round(batch: Batch, members: Tensor) -> None:
 
 
 def accept(batch: Batch, sampled: Tensor, reports: Tensor) -> None:
-    """Outputs the target's samples for as long as the drafts equal them, and advances or freezes each slot.
+    """Verifies drafts: outputs the target's samples while the drafts equal them, and advances or freezes each slot.
 
     Afterwards the batch's live tokens are those that were consumed.
     """
@@ -70,7 +70,7 @@ def end_round(batch: Batch, reports: Tensor) -> None:
 
 
 def draft_batch(consumed: Batch, offset: int, width: int) -> Batch:
-    """For drafters: `width` positions of each sequence that goes on, from `offset` places after its new anchor.
+    """Returns a drafter's batch: `width` positions of each unfinished sequence, from `offset` after its new anchor.
 
     Positions that no round could consume are not live. The batch lasts until the next call.
     """
@@ -86,7 +86,7 @@ def draft_batch(consumed: Batch, offset: int, width: int) -> Batch:
 
 
 def last_rows(batch: Batch, activations: Tensor, name: str) -> Tensor:
-    """For drafters: each sequence's last live row, [sequences, features], in the scratch buffer `name`."""
+    """Gathers each sequence's last live row into [sequences, features], in the scratch buffer `name`."""
     device = batch.device
     out = device.scratch(name, (batch.sequences, activations.shape[1]), activations.dtype)
     if device.card:
@@ -98,7 +98,7 @@ def last_rows(batch: Batch, activations: Tensor, name: str) -> Tensor:
 
 
 def offer_drafts(batch: Batch, tokens: Tensor, shift: int) -> None:
-    """For drafters: int32 [tokens] become the drafts `shift` places after the batch's positions."""
+    """Proposes int32 [tokens] as the drafts `shift` places after the batch's positions."""
     device, table = batch.device, batch.table
     if device.card:
         arguments = tokens, batch.spans, batch.width, shift, table.slots, table.history, table.max_context

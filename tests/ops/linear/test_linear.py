@@ -114,7 +114,7 @@ def test_a_gated_matmul_whose_blocks_differ_in_size(device):
     parts = {role: (random(len(role), rows, 128) / 8, FORMATS["bf16"]) for role in ("gate", "up")}
     matrix = make_matrix(device, parts, gated=True)
     if device.card:
-        assert [share.tiles for share in choose_tiling(card, matrix.layout, 4, 0).shares] == [4, 2]
+        assert [each.tiles for each in choose_tiling(card, matrix.layout, 4, 0).block_ranges] == [4, 2]
     gate, up = (x.astype(np.float64) @ decoded(*part).T for part in parts.values())
     assert (
         relative_error(device.download(multiply(device, gated_linear, x, matrix)), gate / (1 + np.exp(-gate)) * up)
@@ -138,7 +138,7 @@ def test_any_tiling_covers_its_matrix_and_fits_its_card():
             assert tiling.shared_bytes + 4 * tiling.tokens * square_parts + 1024 <= card.shared_bytes
             assert layout.records % (tiling.splits * tiling.stage_records) == 0
             ends = [0] * len(layout.segments)
-            for segment, blocks, first_tile, tiles in tiling.shares:
+            for segment, blocks, first_tile, tiles in tiling.block_ranges:
                 assert first_tile == ends[segment] and tiles <= layout.segments[segment].tiles
                 assert not (paired and tiles % 2)
                 ends[segment] += blocks * tiles
@@ -162,7 +162,7 @@ def test_any_wide_tiling_covers_its_matrix_and_fits_its_card():
         for tiling in tilings:
             assert tiling.stages >= 2 and layout.records % tiling.splits == 0
             assert tiling.resident * (tiling.shared_bytes + 8 * tiling.tokens + 1024) <= card.shared_bytes + 1024
-            for (_, blocks, _, tiles), segment in zip(tiling.shares, layout.segments, strict=True):
+            for (_, blocks, _, tiles), segment in zip(tiling.block_ranges, layout.segments, strict=True):
                 assert tiles <= segment.tiles <= blocks * tiles and not (paired and tiles % 2)
                 assert tiles <= tiling.warps * tiling.warp_tiles
 
