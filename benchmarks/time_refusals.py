@@ -102,5 +102,5 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="passed on to `ninfer serve`")
     arguments = parser.parse_args()
-    with serving(arguments.model, *arguments.flags) as server:
+    with serving(arguments.model, "--log-level", "error", *arguments.flags) as server:  # each refusal is a warning
         main(server)
