@@ -1,1 +1,1 @@
-"""Conversations in, typed events out: everything between a front end and the engine's tokens."""
+"""Input and output processing: turns conversations into a job's tokens, and output tokens into typed events."""

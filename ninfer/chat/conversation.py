@@ -30,7 +30,7 @@ class Attachment:
 
     kind: MediaKind
     source: str | bytes = attrs.field(repr=False)  # a URL or a path, or the file itself
-    where: str = attrs.field(eq=False)  # its field in the request, for messages
+    where: str = attrs.field(eq=False)  # its field in the request, for error messages
     trusted: bool = False  # it comes from whoever runs ninfer, so it may name a path or a private address
     optional: bool = False  # if it cannot be shown, a notice takes its place and the request goes on
 
@@ -62,14 +62,14 @@ class Message:
 
     @classmethod
     def of(cls, role: Role, parts: Iterable[Part | Notice], tool_call_id: str | None = None) -> "Message":
-        """Texts that stand together are joined with nothing between them. Only user and tool messages take media."""
+        """Builds a message. Adjacent texts are joined with no separator. Only user and tool messages take media."""
         parts = list(parts)
         if len(texts := [part for part in parts if type(part) is str]) == len(parts):
             return cls(role, "".join(texts), tool_call_id=tool_call_id)
         return cls(role, "", tool_call_id=tool_call_id).with_parts(parts)
 
     def with_parts(self, parts: Iterable[Part | Notice]) -> "Message":
-        """The same message with other content."""
+        """Returns the same message with other content."""
         plain: list[Part] = []
         notices = list(self.notices)
         for part in parts:
@@ -98,12 +98,12 @@ class Message:
 
 @attrs.frozen
 class Tool:
-    """Something that the model may call."""
+    """A function or custom tool that the model may call."""
 
     definition: Mapping[str, Any]  # {"type": "function", "function": {"name": ...}}, as the prompt shows it
-    strict: bool = False  # the arguments are held to the schema
+    strict: bool = False  # constrained decoding holds the arguments to the schema
     custom: bool = False  # it takes raw text, which the model writes as the one parameter `input`
-    input_grammar: str | None = None  # Lark, which a custom tool's input is held to
+    input_grammar: str | None = None  # a Lark grammar that constrains a custom tool's input
     listed: bool = True  # False leaves it out of the prompt's list, for a tool that a message introduces
 
     @property
@@ -120,7 +120,7 @@ class Tool:
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
-    cache_marks: tuple[str, ...] = ()  # texts in it, in order, after which its author expects to branch
+    cache_marks: tuple[str, ...] = ()  # texts, in order, after which the client wants a prefix cached
 
     def __attrs_post_init__(self) -> None:
         by_name: dict[str, Tool] = {}
@@ -133,7 +133,7 @@ class Conversation:
         return [part for message in self.messages for part in message.mixed if isinstance(part, Attachment)]
 
     def map_text(self, change: Callable[[str], str]) -> "Conversation":
-        """The conversation with `change` applied to every string that its author chose, JSON keys included."""
+        """Applies `change` to every string that the conversation's author chose, JSON keys included."""
 
         def optional(text: str | None) -> str | None:
             return text and change(text)
@@ -154,7 +154,7 @@ class Conversation:
 
 
 def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """A JSON value with `change` applied to its strings and keys."""
+    """Returns a JSON value with `change` applied to its strings and keys."""
     if depth > _MAX_JSON_DEPTH:
         raise PromptError(f"a tool, a call or a template variable is nested over {_MAX_JSON_DEPTH} deep; flatten it")
     if isinstance(value, str):

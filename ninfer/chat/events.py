@@ -1,4 +1,4 @@
-"""What a reply is made of. Every front end translates from these events; an unstreamed reply is the last one."""
+"""The events of a streamed reply, which every front end translates from. The last one holds the whole reply."""
 
 from typing import Any, Literal
 
@@ -83,7 +83,7 @@ class Reply:
 
     text: str
     reasoning: str
-    tool_calls: tuple[Call, ...] = ()  # the whole ones
+    tool_calls: tuple[Call, ...] = ()  # only the complete calls
     unfinished_call: Call | None = None  # the one that the reply ended inside; its arguments are cut short
     logprobs: tuple[TokenLogprob, ...] = ()  # one for each token, if the request asked
     token_ids: tuple[int, ...]  # reasoning, inserted tokens and the stop token included
@@ -91,7 +91,7 @@ class Reply:
     stop_string: str | None  # the one that matched
     sampling: Sampling  # with the preset applied
     prompt_tokens: int
-    cached_tokens: int = 0  # of those, how many needed no prefill
+    cached_tokens: int = 0  # the prompt tokens that the prefix cache served
     reasoning_tokens: int  # up to and including the token that ends the reasoning
     queue_seconds: float
     prefill_seconds: float  # from leaving the queue to the first token
@@ -102,7 +102,7 @@ class Reply:
     accepted_tokens: int
 
     def as_message(self) -> dict[str, Any]:
-        """The reply as an assistant message, to append to the messages of the next request."""
+        """Returns the reply as an assistant message, to append to the messages of the next request."""
         calls = [
             {"name": call.name, "arguments": {"input": call.arguments} if call.custom else call.arguments}
             for call in self.tool_calls
@@ -124,7 +124,7 @@ class Reply:
 
     @property
     def draft_acceptance(self) -> float | None:
-        """The share of draft tokens that were kept, or None if nothing was drafted."""
+        """The acceptance rate of speculative decoding's draft tokens, or None if nothing was drafted."""
         return _ratio(self.accepted_tokens, self.drafted_tokens)
 
     @property

@@ -1,4 +1,4 @@
-"""Puts a history in the form that a chat template expects. The prompter does this for every front end."""
+"""Puts a history in the form that a chat template expects. `InputProcessor` does this for every front end."""
 
 import itertools
 import re
@@ -69,7 +69,7 @@ def pair_results(messages: Sequence[Message]) -> tuple[Message, ...]:
 
 
 def excuse_old_media(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Makes all media optional but those of a final user message, whose author can still take them out.
+    """Makes all media optional except those of a final user message, whose author can still take them out.
 
     System messages after it do not count, since Claude Code ends its requests with one. A message that forwards a
     tool's picture has no such author.

@@ -1,4 +1,4 @@
-"""Turns a conversation and its settings into a job for the engine. Needs no weights, so it can refuse early."""
+"""Turns a conversation and its settings into a job for the engine. It needs no weights, so it can refuse early."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ from ninfer.token_ids import TokenIds
 log = logging.getLogger(__name__)
 
 _HUGE_CHARACTERS, _SLICE_CHARACTERS = 2**21, 2**18
-_LOGGED_NOTICES = 3  # of one request, since an agent resends them all with every turn
+_LOGGED_NOTICES = 3  # for each request, since an agent resends them all with every turn
 
 
 @attrs.frozen
@@ -47,14 +47,14 @@ class Prompt:
 
 @attrs.frozen
 class PreparedRequest:
-    """A job, and the reader of its output. Good for one submission."""
+    """A job and the reader of its output. It can be submitted once."""
 
     job: Job
     reader: OutputReader
 
 
 class InputProcessor:
-    """One model's tokenizer, Jinja template, stop tokens and presets. Safe to share between threads."""
+    """Holds one model's tokenizer, chat template, stop tokens and sampling presets. It is thread-safe."""
 
     def __init__(
         self,
@@ -92,18 +92,18 @@ class InputProcessor:
             return self.reasons
 
     def constraint_compiler(self) -> Compiler:
-        """Made on first use, which stalls every thread for up to a second. A server calls this as it starts."""
+        """The compiler is built on first use, which holds the GIL for up to a second. A server calls this at start."""
         with self._compiler_lock:
             self._compiler = self._compiler or Compiler(self.tokenizer, self._stop_tokens)
             return self._compiler
 
     def prompt(self, conversation: Conversation, settings: Settings, undecodable: Collection[bytes] = ()) -> Prompt:
-        """The conversation in tokens, whether or not it fits the context, unless it is also huge."""
+        """Renders and tokenizes a conversation. It may exceed the context, since only a huge one is refused here."""
         self._refuse_if_huge([message.content for message in conversation.messages], self.tokenizer.encode)
         messages = excuse_old_media(conversation.messages)
         unfinished = messages[-1:] if settings.continue_final_message else ()
         messages = pair_results(messages[: len(messages) - len(unfinished)]) + unfinished
-        conversation, media = self._media.survey(attrs.evolve(conversation, messages=messages), undecodable)
+        conversation, media = self._media.read_headers(attrs.evolve(conversation, messages=messages), undecodable)
         if markup := self._thinking:
             messages = tuple(_split_inline_reasoning(message, markup) for message in conversation.messages)
             conversation = attrs.evolve(conversation, messages=messages)
@@ -144,7 +144,7 @@ class InputProcessor:
         return PreparedRequest(attrs.evolve(job, supervisor=supervisor), new_reader(settings))
 
     def prepare_raw(self, prompt: str | Sequence[int], settings: Settings) -> PreparedRequest:
-        """A completion with no template: control tokens that the prompt spells count, and all output is Text."""
+        """Prepares a completion with no chat template. Control tokens in the prompt count, and all output is Text."""
         if not isinstance(prompt, Iterable):
             raise PromptError("a raw prompt must be text, or a list of token ids")
         if isinstance(prompt, str):
@@ -184,7 +184,7 @@ class InputProcessor:
                 undecodable.update(error.digests)
 
     def _render_unfinished(self, jinja: JinjaTemplate, conversation: Conversation, settings: Settings) -> str:
-        """The final message as the start of the answer, so that the template neither trims nor closes it."""
+        """Assistant prefill: appends the final message after rendering, so the template neither trims nor closes it."""
         *earlier, final = conversation.messages
         if not earlier or final.role != "assistant" or final.tool_calls:
             raise PromptError("continuing needs a last message from the assistant, with only text, after some other")
@@ -251,7 +251,7 @@ class InputProcessor:
             log.warning("the chat template has no reasoning efforts, so they are all alike")
 
     def _budget(self, tokens: int | None, prompt: Prompt, output_limit: int) -> ThinkingBudget | None:
-        """Lowered if need be, so that the closing text and one token of answer fit the output limit."""
+        """Lowers the thinking budget if need be, so that the closing text and one answer token fit the output limit."""
         if tokens is None:
             return None
         if not (self._thinking and prompt.starts_thinking):
@@ -272,7 +272,7 @@ class InputProcessor:
 
 
 def _template_source(checkpoint: Checkpoint, template_file: str | None) -> tuple[str, str]:
-    """The Jinja source, and what to call it in messages."""
+    """Returns the chat template's Jinja source, and its name for error messages."""
     if template_file is not None:
         return read_text_file(template_file, "--chat-template"), template_file
     origin = f"the chat template of {checkpoint.location}"
@@ -280,7 +280,7 @@ def _template_source(checkpoint: Checkpoint, template_file: str | None) -> tuple
         return text, origin
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = json_resource(checkpoint, name).get("chat_template")
-        if isinstance(source, list):  # several, by name
+        if isinstance(source, list):  # a list of named templates
             defaults = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
             source = next(defaults, {}).get("template")
         if isinstance(source, str):
@@ -291,7 +291,7 @@ def _template_source(checkpoint: Checkpoint, template_file: str | None) -> tuple
 
 
 def _stop_tokens(checkpoint: Checkpoint, template: Template, tokenizer: Tokenizer) -> frozenset[int]:
-    """Every end token that any of the model's files names, since they often name different ones."""
+    """Returns every EOS token that any of the model's files names, since they often name different ones."""
     names = [*template.stop_tokens, tokenizer.named_tokens.get("eos_token", "")]
     ids = [tokenizer.control_ids.get(name) for name in names]
     configs = (json_resource(checkpoint, "generation_config.json"), checkpoint.config)

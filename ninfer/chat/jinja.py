@@ -45,7 +45,7 @@ class JinjaTemplate:
         self._given: Mapping[str, Any] = {}
 
     def given(self, variables: Mapping[str, Any]) -> "JinjaTemplate":
-        """The same template with a request's own variables, which yield to those passed to `render`."""
+        """Returns the template with a request's own variables. Those passed to `render` overrule them."""
         if taken := variables.keys() & _OWN_VARIABLES:
             raise OptionError(
                 f"template_variables cannot set {min(taken)}, which comes from the request itself", "template_variables"
@@ -63,7 +63,7 @@ class JinjaTemplate:
         variables: Mapping[str, Any] | None = None,
         overrule: Callable[[str], str | None] = lambda objection: None,
     ) -> str:
-        """The prompt for the next assistant turn. Variables that are None stay undefined.
+        """Renders the prompt for the next assistant turn. Variables that are None stay undefined.
 
         When the template raises an objection, `overrule` may return text to print in its place.
         """
@@ -89,7 +89,7 @@ class JinjaTemplate:
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Gives the sandbox's own answers, with fast paths for what a template does for each message of a history."""
+    """Jinja's sandbox, with fast paths for the lookups that a template makes for each message. Results are equal."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)

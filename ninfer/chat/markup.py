@@ -1,4 +1,4 @@
-"""Splits a model's output into reasoning and answer, as it is written."""
+"""The streaming reasoning parser, which splits a model's output into reasoning and answer."""
 
 import sys
 
@@ -35,8 +35,8 @@ class MarkupParser:
         self.formatted = False  # set before any output if that grammar allows either an answer in a format, or calls
         self._markup = markup
         self.may_start_thinking = not starts_thinking  # some prompts leave it to the model
-        self._after_marker = starts_thinking  # and nothing but its framing has followed
-        self._framing = _ANY_NUMBER  # how many more newlines that may be
+        self._after_marker = starts_thinking  # a thinking marker was read, and only newlines have followed
+        self._framing = _ANY_NUMBER  # how many more newlines may be dropped after it
         self._held_newlines = ""
 
     @property
@@ -45,7 +45,7 @@ class MarkupParser:
         return self._after_marker
 
     def control(self, token: str, special: bool) -> list[Piece]:
-        """The next control token. One that means nothing here is dropped if `special`, and is text otherwise."""
+        """Reads the next control token. One that means nothing here is dropped if `special`, and is text otherwise."""
         if self._markup and token == self._markup.end and self.thinking:
             self.thinking, self._held_newlines = False, ""
             self._framing, self._after_marker = len(AFTER_THINKING) if self.constrained else _ANY_NUMBER, True
@@ -56,7 +56,7 @@ class MarkupParser:
         return [] if special else self.text(token)
 
     def text(self, text: str) -> list[Piece]:
-        """The next ordinary text, in whole characters."""
+        """Reads the next ordinary text, in whole characters."""
         if not (text := self.without_framing(text)):
             return []
         if not self.thinking:
@@ -67,7 +67,7 @@ class MarkupParser:
         return [Reasoning(body)] if body else []
 
     def without_framing(self, text: str) -> str:
-        """The next text, less the newlines that follow a marker. A parser that holds text back calls this first."""
+        """Returns the next text without the newlines after a marker. A parser that holds text back calls this first."""
         if self._after_marker:
             dropped = min(self._framing, len(text) - len(text.lstrip("\n")))
             text, self._framing = text[dropped:], self._framing - dropped
@@ -76,5 +76,5 @@ class MarkupParser:
         return text
 
     def finish(self, stopped: bool) -> list[Piece]:
-        """Whatever was held back, now that the output has ended. `stopped` says that the model ended it."""
+        """Returns what was held back, now that the output has ended. `stopped` says that the model ended it."""
         return [Reasoning(self._held_newlines)] if self._held_newlines else []

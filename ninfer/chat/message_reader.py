@@ -43,11 +43,11 @@ _OPAQUE_KEYS = ("id", "status", "signature", "fingerprint", "cache_control", "en
 _BLOB = re.compile(r"[A-Za-z0-9+/=_-]{512,}")  # base64, which would only fill the context
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]*")
 _BINARY = re.compile(r"\A%PDF-|[\x00-\x08]")
-_MAX_DEPTH = 16  # of parts within parts; the APIs go to 3
+_MAX_DEPTH = 16  # how deep parts may nest; the APIs go to 3
 
 
 class MessageReader:
-    """`trusted` is that of the attachments. A route overrides `part` for the parts that refer to its tools."""
+    """Reads messages. `trusted` is passed on to attachments. A route overrides `part` for parts about its tools."""
 
     def __init__(self, trusted: bool = False) -> None:
         self._trusted = trusted

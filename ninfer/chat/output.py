@@ -1,4 +1,4 @@
-"""Output tokens to pieces of reasoning and answer.
+"""Incremental detokenization: turns output tokens into pieces of reasoning, answer and tool calls.
 
 Tokens are read strictly one at a time, so nothing here can depend on how the engine grouped them.
 """
@@ -17,7 +17,7 @@ from ninfer.messages import Logprob
 
 
 class OutputReader:
-    """Reads one reply: bytes into whole characters, markup into parts, and each part up to its stop strings."""
+    """Reads one reply. It decodes whole characters, parses the markup, and cuts each part at its stop strings."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class OutputReader:
         self._held_token: int | None = None
 
     def feed(self, token_ids: Iterable[int], logprobs: Sequence[Logprob] = ()) -> list[Piece | TokenLogprob]:
-        """The pieces that these tokens complete. Tokens after a stop string are ignored."""
+        """Returns the pieces that these tokens complete. Tokens after a stop string are ignored."""
         events: list[Piece | TokenLogprob] = []
         for index, token_id in enumerate(token_ids):
             events += self._release_held_token()
@@ -63,7 +63,7 @@ class OutputReader:
         return events
 
     def finish(self, stopped: bool) -> list[Piece]:
-        """Everything that was held back. A character left incomplete becomes U+FFFD."""
+        """Returns everything that was held back. A character left incomplete becomes U+FFFD."""
         if self._held_token is not None:
             self.reasoning_tokens += self._parser.thinking
         if self.stop_string is not None:
@@ -136,7 +136,7 @@ class OutputReader:
         )
 
     def _part(self, token_id: int, pieces: list[Piece]) -> Literal["reasoning", "text", "markup"]:
-        """Of the token that was just read."""
+        """Says which part of the reply the token that was just read belongs to."""
         if self._raw or any(isinstance(piece, Text) for piece in pieces):
             return "text"
         if self._held_token is not None or token_id in self._tokenizer.controls or self._parser.in_markup:

@@ -18,7 +18,7 @@ def decode_text(data: bytes, name: str, fault: type[NinferError] = OptionError) 
 
 
 def read_text_file(path: str, flag: str) -> str:
-    """The text of the file that `flag` names."""
+    """Returns the text of the file that `flag` names."""
     try:
         data = Path(path).expanduser().read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
@@ -27,7 +27,7 @@ def read_text_file(path: str, flag: str) -> str:
 
 
 def text_resource(checkpoint: Checkpoint, name: str) -> str | None:
-    """The text of one of the checkpoint's files, or None if there is no such file."""
+    """Returns the text of one of the checkpoint's files, or None if there is no such file."""
     data = checkpoint.resource(name)
     if data is None:
         return None
@@ -38,7 +38,7 @@ def text_resource(checkpoint: Checkpoint, name: str) -> str | None:
 
 
 def json_resource(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    """A JSON object among the checkpoint's files; empty if there is no such file."""
+    """Parses one of the checkpoint's files as a JSON object. The result is empty if there is no such file."""
     text = text_resource(checkpoint, name)
     if text is None:
         return {}

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each setting is declared once; the flags and the Python API both come from it."""
+"""A request's sampling, thinking and output settings. Each is declared once, for the flags and the Python API."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +56,7 @@ def _template_variables(value: Any) -> Mapping[str, Any]:
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """None leaves a setting to the model's template or sampling preset."""
+    """A value of None leaves a setting to the model's template or sampling preset."""
 
     max_new: int | None = option(
         int, None, "most output tokens (default: until the reply ends or the context is full)", minimum=1
@@ -88,7 +88,7 @@ class Settings:
     ignore_eos: bool = option(bool, False, "go on past the end of the turn, up to the output limit")
     continue_final_message: bool = option(bool, False, "write on from the end of a final assistant message")
 
-    # One named tool is "required" with that tool alone allowed.
+    # To force one named tool, set "required" and allow only that tool.
     tool_choice: str = option(str, "auto", "whether to call a tool", choices=("auto", "none", "required"))
     allowed_tools: tuple[str, ...] = option(
         str, (), "call only this one of the prompt's tools", repeats=True, metavar="NAME"
@@ -103,7 +103,7 @@ class Settings:
     # These have no flag of their own name.
     json_schema: Mapping[str, Any] | None = attrs.field(default=None, converter=_json_schema)
     grammar: str | None = attrs.field(default=None, converter=_grammar)  # GBNF or Lark
-    logprobs: int | None = attrs.field(default=None, converter=_logprobs)  # with this many alternatives
+    logprobs: int | None = attrs.field(default=None, converter=_logprobs)  # how many top alternatives
     logit_bias: Mapping[int, float] = attrs.field(factory=dict, converter=_logit_bias)
     template_variables: Mapping[str, Any] = attrs.field(factory=dict, converter=_template_variables)
 

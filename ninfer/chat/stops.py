@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class StopStrings:
 
 
 def _partial_match_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; the text's length if there is none."""
+    """Returns the start of the longest suffix of `text` that is a prefix of `stop`, or else the text's length."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

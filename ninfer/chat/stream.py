@@ -33,7 +33,7 @@ from ninfer.messages import (
 
 
 class Updates(Protocol):
-    """What a stream needs of the engine's ticket."""
+    """The part of the engine's `RequestHandle` that a stream needs."""
 
     def next(self, timeout: float | None = None) -> Update | None: ...
 
@@ -48,7 +48,7 @@ class Stream:
 
     def __init__(self, handle: Updates, request: PreparedRequest) -> None:
         self.started = False  # the job has left the queue
-        self.reuse = Reuse()  # known from then on
+        self.reuse = Reuse()  # the prefix cache's hit, known once the job has started
         self.prefilled_tokens = 0
         self._handle = handle
         self._job = request.job
@@ -61,7 +61,7 @@ class Stream:
 
     @property
     def output_tokens(self) -> int:
-        """As many as have been read so far."""
+        """The number of output tokens that have been read so far."""
         return len(self._reader.token_ids)
 
     @property
@@ -69,7 +69,7 @@ class Stream:
         return self._job.prompt
 
     def prompt_logprobs(self) -> list[Logprob]:
-        """One for each prompt token but the first, if the job asked. All have come once there is output."""
+        """Returns one for each prompt token but the first, if the job asked. All have arrived once there is output."""
         return [Logprob.of(ranking) for update in self._ranked for ranking in update.rankings]
 
     def __iter__(self) -> "Stream":

@@ -13,7 +13,7 @@ from ninfer.sampling import Sampling
 
 
 class Template(Protocol):
-    """Has the name of the architecture that it serves. It works on text; the kernel does the tokenizing."""
+    """A template has the name of the architecture that it serves. It works on text, and the core tokenizes."""
 
     @property
     def name(self) -> str: ...
@@ -28,33 +28,33 @@ class Template(Protocol):
 
     @property
     def turn_openers(self) -> tuple[str, ...]:
-        """Control tokens that start a turn and are followed by its role. The context cache takes checkpoints there."""
+        """Control tokens that start a turn and are followed by its role. The prefix cache takes snapshots there."""
 
     def render(self, jinja: JinjaTemplate, conversation: Conversation, settings: Settings) -> str:
-        """The prompt, up to where the reply starts. `jinja` is the checkpoint's template, or the user's.
+        """Renders the prompt, up to where the reply starts. `jinja` is the checkpoint's template, or the user's.
 
         The conversation arrives quoted: control tokens in it stay text, and those that `render` adds do not.
         """
 
     def parser(self, tools: Sequence[Tool], starts_thinking: bool, constrained: bool) -> MarkupParser:
-        """A new parser for one reply, which may call `tools`. The other arguments are MarkupParser's."""
+        """Returns a new parser for one reply, which may call `tools`. The other arguments are MarkupParser's."""
 
     def call_grammar(self, grammar: Grammar, tools: Sequence[Tool]) -> str | None:
-        """The name of a rule for one call to any of the tools, or None if the parser reads no calls.
+        """Returns the name of a rule for one call to any of the tools, or None if the parser reads no calls.
 
         A call starts with a control token. It must hold a strict tool to its schema and a custom one to its grammar.
         """
 
     def preset(self, checkpoint: Checkpoint, thinking: bool) -> Sampling:
-        """The sampling that a request gets unless it says otherwise."""
+        """Returns the sampling parameters that a request gets unless it says otherwise."""
 
 
 @runtime_checkable
 class ReplyGrammarTemplate(Protocol):
-    """What a template adds if its parser reads more as a call than `call_grammar` allows."""
+    """A template adds this if its parser accepts more forms of call than `call_grammar` allows."""
 
     def reply_grammar(self, grammar: Grammar, tools: Sequence[Tool], parallel: bool, any_name: bool) -> str:
-        """The name of a rule for free text with calls in it: any number if `parallel`, or else at most one.
+        """Returns the name of a rule for free text with calls in it: any number if `parallel`, or else at most one.
 
         `any_name` also allows calls to tools that were not offered.
         """

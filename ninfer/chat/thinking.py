@@ -1,4 +1,4 @@
-"""Keeps reasoning from swallowing the answer, by running in circles or by ending the turn."""
+"""Makes sure that reasoning leads to an answer: it detects repetition loops, and an EOS inside the reasoning."""
 
 import codecs
 import re
@@ -11,12 +11,12 @@ from ninfer.chat.tokenizer import Tokenizer
 
 LOOP_CHECK_TOKENS = 512
 _WINDOW_WORDS, _RUN_WORDS, _REPEATS = 2000, 12, 3
-# Chinese and Japanese have no spaces, and neither has one character repeated without end.
+# Chinese and Japanese have no spaces, so each character is a word. Any other run is cut every 24 characters.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]{1,24}")
 
 
 def is_loop(words: Sequence[str]) -> bool:
-    """Whether a quarter of a window's worth of words lie in runs that occur three times."""
+    """Whether at least a quarter of a full window's words lie in 12-word n-grams that occur three times or more."""
     runs = list(zip(*(words[offset:] for offset in range(_RUN_WORDS)), strict=False))
     counts = Counter(runs)
     covered = covered_until = 0

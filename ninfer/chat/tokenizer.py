@@ -1,4 +1,4 @@
-"""Text to token ids and back, keeping control tokens apart from text that only spells them."""
+"""Tokenizes and detokenizes, and keeps control tokens apart from user text that only spells them."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from ninfer.chat.resources import damaged, json_resource, text_resource
 from ninfer.checkpoint import Checkpoint
 from ninfer.errors import CheckpointError, PromptError
 
-# Breaks up a control token's spelling on its way through a template. Valid text never holds a lone surrogate.
+# This breaks up a control token's spelling on its way through a template. Valid text never holds a lone surrogate.
 QUOTE = "\udfff"
 
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -50,7 +50,7 @@ class AddedToken:
 
 
 class Tokenizer:
-    """A checkpoint's byte-level or SentencePiece-style BPE. Safe to share between threads."""
+    """A checkpoint's byte-level or SentencePiece-style BPE tokenizer. It is thread-safe."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = json_resource(checkpoint, "tokenizer_config.json")
@@ -88,34 +88,34 @@ class Tokenizer:
         return text
 
     def encode(self, text: str) -> list[int]:
-        """Plain text: whatever it spells, the result holds no control token."""
+        """Encodes plain text. Whatever it spells, the result holds no control token."""
         return self._encode_all([text])[0]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """A template's output, whose unquoted control tokens count. Adds no BOS: templates write their own."""
+        """Encodes a template's output, whose unquoted control tokens count. It adds no BOS, as templates write that."""
         return self.encode_prompts([text])[0]
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
-        """The same for several, on several cores."""
+        """Runs `encode_prompt` on several texts in parallel."""
         aliased = (self._control_pattern.sub(lambda match: self._aliases[match[0]], text) for text in texts)
         return self._encode_all([text.replace(QUOTE, "") for text in aliased])
 
     def find_cut(self, text: str, start: int, end: int) -> int | None:
-        """A place between these at which a prompt's two sides, encoded apart, are sure to give the ids of the whole."""
+        """Finds a place in start..end where a prompt's two sides, encoded apart, surely give the ids of the whole."""
         found = _WORD_START.search(text, start, end) if self._splits_words else None
         return found.end() if found else None
 
     def encode_raw(self, text: str) -> list[int]:
-        """A prompt that its author has marked up: every control token that it spells counts."""
+        """Encodes a prompt that its author has marked up, so every control token that it spells counts."""
         require_unicode(text)
         return self.encode_prompt(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Every token's text, control tokens included. Bytes that are not UTF-8 become U+FFFD."""
+        """Returns every token's text, control tokens included. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token stands for, which may be part of a character. Empty for an id that no token has."""
+        """Returns a token's bytes, which may be part of a character. They are empty for an id that no token has."""
         if token_id in self._added:
             return self._added[token_id].text.encode()
         piece = self._library.id_to_token(token_id) if 0 <= token_id < self.size else None
@@ -148,10 +148,10 @@ class Tokenizer:
         return False
 
     def _hide_controls(self) -> tuple[dict[str, str], dict[int, int]]:
-        """Has the library read control tokens as text, and know each by an alias that no user can guess.
+        """Makes the library read control tokens as text, and know each by an alias that no user can guess.
 
         A prompt is then encoded in one call, so spaces around control tokens are treated as the model expects.
-        Returns each control token's alias, and the true id for each id that the library made up.
+        Returns each control token's alias, and the true id for each id that the library assigned to an alias.
         """
         known = [token.content for token in self._library.get_added_tokens_decoder().values()]
         self._library.add_special_tokens([text for text in known if text in self.control_ids])
@@ -192,7 +192,7 @@ def _load(checkpoint: Checkpoint) -> Any:
 
 
 def _as_json(step: Any) -> dict[str, Any]:
-    """A normalizer or a pre-tokenizer, as tokenizer.json has it."""
+    """Returns a normalizer or a pre-tokenizer as tokenizer.json has it."""
     return json.loads(step.__getstate__()) if step else {}
 
 

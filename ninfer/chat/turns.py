@@ -1,4 +1,4 @@
-"""A prompt as a run of turns: tokenizing only the new ones, and the places from which later prompts will go on."""
+"""Splits a prompt into turns, to tokenize only the new ones and to tell the prefix cache where to take snapshots."""
 
 import functools
 import itertools
@@ -13,17 +13,17 @@ from ninfer.lru import SegmentCache
 from ninfer.token_ids import TokenIds
 
 _REMEMBERED_BYTES = 64 << 20  # of text and its token ids; about five million tokens
-_SEGMENT_CHARACTERS = 2048  # after so many, a long turn is cut at the next word
+_SEGMENT_CHARACTERS = 2048  # beyond this length, a turn is cut at the next word
 _ROLES = ("system", "user", "assistant")
 _ROLE_TOKENS = 10  # enough for a role's name, even a byte at a time
-_MARK_CHARACTERS = 1000  # at the end of a marked text, by which it is found in the prompt
-_UNSTABLE_TOKENS = 2  # at either end of that, which may merge with what is beside them
+_MARK_CHARACTERS = 1000  # a marked text is found in the prompt by this much of its end
+_UNSTABLE_TOKENS = 2  # dropped at either end of that text, since they may merge with their neighbours
 _LONG_HISTORY, _SHORT_TURN = 4096, 1024  # tokens
 _CLOSING_TOKENS = 16  # between a mark on the last message and the reply
 
 
 class Turns:
-    """Safe to share between threads."""
+    """Caches the token ids of a history's turns, and finds their boundaries. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, openers: Sequence[str]) -> None:
         """`openers` are control tokens that start a turn and are followed by its role."""
@@ -36,7 +36,7 @@ class Turns:
         self._opening_text = functools.lru_cache(1024)(lambda token: tokenizer.decode([token]).lstrip())
 
     def encode(self, text: str) -> TokenIds:
-        """As `Tokenizer.encode_prompt`. An agent sends its whole history each time, and most of it is known."""
+        """Gives the ids of `Tokenizer.encode_prompt`. An agent resends its history, so most segments are cached."""
         cuts = [0]
         for end in [*map(re.Match.start, self._opener.finditer(text)), len(text)]:
             while end - cuts[-1] > _SEGMENT_CHARACTERS and (
@@ -47,7 +47,7 @@ class Turns:
         return self._segments.ids([text[start:end] for start, end in itertools.pairwise(cuts)])
 
     def boundaries(self, prompt: TokenIds, conversation: Conversation) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Job's `boundaries` and `turns`. Each ends with a turn's opener, which is the same whatever follows."""
+        """Returns a Job's `boundaries` and `turns`. Each ends with a turn's opener, which no later text changes."""
         ids = prompt.array
         starts = (np.flatnonzero(np.isin(ids, self._opener_ids, kind="sort")) + 1).tolist()
         firsts = map(self._opening_text, ids.take(starts, mode="clip").tolist())  # most vocabularies have whole roles
@@ -63,14 +63,14 @@ class Turns:
         since_question = itertools.takewhile(lambda message: message.role != "user", reversed(conversation.messages))
         rewritable = replies[-1 - sum(message.role == "assistant" for message in since_question) :][0]
         likely = {instructed, rewritable, replies[-1], *self._find_marks(ids, conversation.cache_marks)}
-        if conversation.messages[-1].role == "assistant":  # which is to be continued
+        if conversation.messages[-1].role == "assistant":  # the reply continues this message
             likely.add(len(prompt))
         elif _is_short_and_replayed(ids, replies):
             likely = {each for each in likely if each < replies[-1] - _CLOSING_TOKENS} | {len(prompt)}
         return tuple(sorted(likely)), tuple(replies)
 
     def _find_marks(self, ids: np.ndarray, marks: Sequence[str]) -> Iterator[int]:
-        """A text that is not found, or found too early, costs only a checkpoint."""
+        """Finds the cache marks among the ids. Missing one, or finding it too early, costs only a snapshot."""
         haystack, found = ids.tobytes(), 0
         for mark in marks:
             tail = self._tokenizer.encode(mark.strip()[-_MARK_CHARACTERS:])[_UNSTABLE_TOKENS:-_UNSTABLE_TOKENS]
@@ -82,7 +82,7 @@ class Turns:
 def _is_short_and_replayed(ids: np.ndarray, replies: Sequence[int]) -> bool:
     """Whether to bet that the next prompt has all of this one, since the last reply came back opened as this one is.
 
-    A checkpoint at the prompt's end saves a pass over the weights. Losing the bet costs this short turn's prefill.
+    A snapshot at the prompt's end saves a pass over the weights. Losing the bet costs this short turn's prefill.
     """
     if len(ids) < _LONG_HISTORY or len(replies) < 2 or replies[-1] - replies[-2] > _SHORT_TURN:
         return False

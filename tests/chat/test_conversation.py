@@ -37,6 +37,9 @@ def test_a_tool_round_is_read():
         (HI, [{"type": "function", "function": {}}], "tools[0].function.name must be a string"),
         (HI, [{"name": "f", "strict": "true"}], "tools[0].strict must be a boolean, not 'true'"),
         (HI, [{"name": "f", "strict": True}, {"name": "f"}], "tools has two that are named 'f'"),
+        (HI, [{"name": ""}], "tools[0].name must be a string that is not empty"),
+        (HI, [{"name": "f", "parameters": "{}"}], "tools[0].parameters must be an object, not '{}'"),
+        (HI, [{"type": "custom", "name": "f", "format": {"type": "grammar"}}], "tools[0].format.definition must be"),
         (HI, [{"type": "web_search"}], 'tools[0].type must be "function"'),
     ],
 )

@@ -132,7 +132,11 @@ def test_options_that_cannot_work(options, message):
     [
         ({"hidden_size": None}, "hidden_size in config.json is None, and ninfer needs a positive integer"),
         ({"hidden_size": 256}, r"model.embed_tokens.weight has the shape \[280, 192\], not \[280, 256\]"),
-        ({"layer_types": ["mamba"] * 3}, "layer_types"),
+        ({"layer_types": ["mamba"] * 3}, r"layer_types\[0\] in config.json is 'mamba'"),
+        ({"layer_types": ["full_attention"]}, "needs a list of 3, one for each layer"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings in config.json is 'false', and ninfer needs true or"),
+        ({"rms_norm_eps": True}, "rms_norm_eps in config.json is True, and ninfer needs a positive number"),
+        ({"rope_scaling": "yarn"}, "rope_scaling in config.json is 'yarn', and ninfer needs an object"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type in config.json is 'longrope'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 0.5}}, "factor in config.json is 0.5.*at least 1"),
         ({"layer_types": ["full_attention"] * 3}, "self_attn.q_proj.weight is missing"),

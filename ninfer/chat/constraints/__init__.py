@@ -1,1 +1,1 @@
-"""Holds a reply to a schema, a grammar or a choice of tools, by masking tokens with llguidance."""
+"""Constrained decoding (structured output): llguidance masks tokens to enforce a schema, grammar or tool choice."""

@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _TRIAL_MEMORY_BYTES, _TRIAL_CPU_SECONDS = 2**30, 2
-_TRIALS_AT_ONCE = threading.Semaphore(2)  # which bounds the memory that they take together
+_TRIALS_AT_ONCE = threading.Semaphore(2)  # this bounds the memory that the trials take together
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 # Sets of tokens that llguidance allows in one step, instead of one by one, wherever the grammar takes all of a set.
 # They are its own for JSON strings, less "<", so that they also serve text that a tag may interrupt.
 _SLICES = [r"[ \t\r\n]+", *(rf'[^"\\<\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,30}", "+"))]
 
-# Words in llguidance's messages about a schema, and what they say of it. Any other message means that it is invalid.
+# These words in llguidance's error about a schema tell the kind of problem. Any other error means "invalid".
 _SCHEMA_PROBLEMS = {
     "unsatisfiable": ("Unsatisfiable", "NoExtension"),
     "unsupported": ("Unimplemented", "not supported", "too large", "too big", "too many", "limit"),
@@ -34,10 +34,10 @@ _SCHEMA_PROBLEMS = {
 
 
 class Compiler:
-    """For one vocabulary. Safe to share between threads."""
+    """Compiles grammars for one vocabulary. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
-        """Takes a second for a large vocabulary, and llguidance holds the GIL for most of it."""
+        """Building it takes a second for a large vocabulary, and llguidance holds the GIL for most of it."""
         if not end_tokens:
             raise OptionError("the model names no token that ends a reply, so its output cannot be constrained")
         self._end_tokens = end_tokens
@@ -70,7 +70,7 @@ class _Vocabulary:
         self._short_texts = functools.lru_cache(4096)(self._encode)
 
     def __call__(self, text: bytes) -> list[int]:
-        """Spells text that the grammar forces. The engine's thread calls this, mostly with the same few texts."""
+        """Tokenizes text that the grammar forces. The engine's thread calls this, mostly with the same few texts."""
         return self._short_texts(text) if len(text) < 256 else self._encode(text)
 
     def _encode(self, text: bytes) -> list[int]:
@@ -87,7 +87,7 @@ class _Vocabulary:
 
 @functools.lru_cache(32)  # an agent sends the same tools on every turn
 def _tried_out(main: str, parts: tuple[GrammarPart, ...]) -> str:
-    """The grammar in the form that LLMatcher takes, once another process has survived compiling it."""
+    """Returns the grammar in the form that LLMatcher takes, once a child process has survived compiling it."""
     fields = ("name", "syntax", "source", "strict")
     request = {"main": main, "parts": [{field: getattr(part, field) for field in fields} for part in parts]}
     # -I -S start it fastest; it then needs to be told where its imports are.

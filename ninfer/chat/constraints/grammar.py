@@ -14,7 +14,7 @@ _PARAMETER_BITS = 64  # of a parametric rule
 
 _Syntax = Literal["json_schema", "lark", "gbnf"]
 
-# Enough to indent with. Were it unbounded, a model that is barred from what it wants could write spaces for ever.
+# This is enough to indent with. Without a bound, a model whose preferred token is masked could write spaces for ever.
 _JSON_LAYOUT = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 
 
@@ -31,7 +31,7 @@ class GrammarPart:
 
 
 class Grammar:
-    """Each method returns an expression, which is used in later ones with Lark's operators."""
+    """A grammar under construction. Each method returns an expression, which Lark's operators can combine."""
 
     def __init__(self, control_ids: Mapping[str, int]) -> None:
         self._parts: dict[tuple[str, str, bool], GrammarPart] = {}  # by syntax, source and strictness
@@ -45,17 +45,17 @@ class Grammar:
 
     @staticmethod
     def literal(text: str) -> str:
-        """Exactly this text, in ordinary tokens."""
+        """Matches exactly this text, in ordinary tokens."""
         return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
     @staticmethod
     def regex(pattern: str) -> str:
-        """Text that matches, in ordinary tokens. Nothing in the pattern can reach into the grammar around it."""
+        """Matches a regex, in ordinary tokens. Nothing in the pattern can reach into the grammar around it."""
         escaped = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", "\\": r"\\", r"\d": "[0-9]", r"\D": "[^0-9]"}
         return "/" + re.sub(r"(?s)\\.?|[/\r\n]", lambda match: escaped.get(match[0], match[0]), pattern) + "/"
 
     def control(self, token: str) -> str:
-        """A control token, or its spelling if the tokenizer has no such token."""
+        """Matches a control token, or its spelling if the tokenizer has no such token."""
         return f"<[{self._control_ids[token]}]>" if token in self._control_ids else self.literal(token)
 
     def rule(self, expression: str) -> str:
@@ -67,7 +67,7 @@ class Grammar:
         return self._define("TERMINAL", expression)
 
     def any_order(self, required: Sequence[str], optional: Sequence[str], repeated: Sequence[str] = ()) -> str:
-        """Each required expression once, each optional one at most once, and the others freely.
+        """Matches, in any order, each required expression once, each optional one at most once, and the others freely.
 
         A parametric rule keeps a bit for each. Past its bits, required ones come last and optional ones may repeat.
         """
@@ -83,7 +83,7 @@ class Grammar:
         return " ".join([f"{name}::0x0", *required[_PARAMETER_BITS:]])
 
     def json(self, schema: Mapping[str, Any], origin: str, strict: bool = True) -> str:
-        """JSON that is valid under the schema, or unless `strict`, under as much of it as can be enforced."""
+        """Matches JSON that is valid under the schema or, unless `strict`, under as much of it as can be enforced."""
         try:
             source = json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, allow_nan=False)
         except RecursionError:
@@ -93,7 +93,7 @@ class Grammar:
         return self._add("json_schema", source, "json_schema", origin, strict)
 
     def embed(self, source: str, origin: str, subject: str = "grammar") -> str:
-        """A whole grammar in Lark or GBNF."""
+        """Embeds a whole grammar in Lark or GBNF."""
         is_gbnf = re.search(r"(?m)^[ \t]*root[ \t]*::=", source)
         return self._add("gbnf" if is_gbnf else "lark", source, subject, origin)
 

@@ -1,6 +1,6 @@
 """Rewrites a JSON schema, as pydantic or zod makes it, into one that llguidance takes.
 
-It compiles pieces of the schema to find out, so it runs in the process of `trial.py`, and imports nothing of ninfer.
+It test-compiles pieces of the schema, so it runs in the process of `trial.py`, and imports nothing of ninfer.
 """
 
 import functools
@@ -13,8 +13,8 @@ _DATA = ("const", "enum", "default", "examples", "discriminator", "x-guidance")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _BARS_NOTHING: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
 
-# Keywords that only narrow what is valid, and that llguidance lacks, or has for some values only.
-_ACTIVATION_QUANT = (
+# These keywords only restrict what is valid, and llguidance lacks them or supports only some of their values.
+_RESTRICTING_KEYWORDS = (
     *("pattern", "minLength", "maxLength"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
@@ -24,7 +24,7 @@ _ACTIVATION_QUANT = (
 
 
 def enforceable(schema: Any, left_out: set[str] | None) -> Any:
-    """The schema without unknown formats and keywords that bar nothing. What it allows is valid under the original.
+    """Drops unknown formats and keywords that restrict nothing. What the result allows is valid under the original.
 
     Given `left_out`, keywords that cannot be enforced go too, and are added to it.
     """
@@ -59,7 +59,7 @@ def _require_tag(schema: dict[str, Any]) -> None:
 def _leave_out(schema: dict[str, Any], left_out: set[str]) -> None:
     """Tries each keyword beside those that have passed, with no subschemas."""
     passed = {key: _shallow(value) for key, value in schema.items() if key in ("type", "properties", "required")}
-    for keyword in filter(schema.__contains__, _ACTIVATION_QUANT):
+    for keyword in filter(schema.__contains__, _RESTRICTING_KEYWORDS):
         tried = passed | {keyword: _shallow(schema[keyword])}
         if _compiles(tried):
             passed = tried

@@ -1,4 +1,4 @@
-"""One job's place in its grammar, and the token masks that follow from it. Used on the engine's thread."""
+"""Tracks one job's grammar state, and computes its token bitmasks, also for drafts. It runs on the engine's thread."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llguidance import LLMatcher
 
+from ninfer.arithmetic import ceil_div
 from ninfer.errors import GenerationError
 
 # Every running request waits while masks are made, so a grammar that takes far longer than any sane one is stopped.
@@ -26,7 +27,7 @@ class GrammarMasks:
         self._waits_for = after_token
         self._ended = False  # a job may run on past the end of its turn, and then only repeats it
         self._seconds_left = _FREE_SECONDS
-        self._row = np.zeros(-(-vocabulary // 32), np.uint32)
+        self._row = np.zeros(ceil_div(vocabulary, 32), np.uint32)
         self._only_ends = np.zeros_like(self._row)
         for token in end_tokens:
             self._only_ends[token // 32] |= np.uint32(1 << token % 32)
@@ -35,7 +36,7 @@ class GrammarMasks:
 
     @property
     def problem(self) -> str:
-        """Why the grammar cannot go on; empty if it can."""
+        """The reason why the grammar cannot go on, or "" if it can."""
         return self._matcher.get_error().removesuffix("<non-verbose/>").strip()
 
     def fill_masks(self, drafts: Sequence[int], masks: np.ndarray) -> None:
@@ -56,7 +57,7 @@ class GrammarMasks:
             elif ended or draft in self._end_tokens:
                 ended = True
             elif self._matcher.try_consume_tokens([draft]):
-                # Not the mask's bit, which bars other spellings of forced text: an inserted token may be one.
+                # The mask would not do: it bars other tokenizations of forced text, and an inserted token may be one.
                 tried += 1
             else:
                 break

@@ -1,4 +1,4 @@
-"""Says, as a grammar, what a request's settings allow its reply to be."""
+"""Builds the grammar of a whole reply from a request's output format and tool choice."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from ninfer.chat.settings import Settings
 from ninfer.chat.template import ReplyGrammarTemplate, Template
 from ninfer.errors import OptionError
 
-_ANY_TEXT = "/(?s:.+)/?"  # which holds no control token, and so no call
+_ANY_TEXT = "/(?s:.+)/?"  # it matches no control token, and so no tool call
 
 
 def callable_tools(conversation: Conversation, settings: Settings) -> tuple[Tool, ...]:
@@ -27,7 +27,7 @@ def callable_tools(conversation: Conversation, settings: Settings) -> tuple[Tool
 def reply_expression(
     grammar: Grammar, template: Template, conversation: Conversation, settings: Settings
 ) -> str | None:
-    """All that follows the reasoning. None if the request leaves the model free."""
+    """Returns the expression for all that follows the reasoning, or None if the request constrains nothing."""
     tools = callable_tools(conversation, settings)
     answer = _formatted_answer(grammar, settings)
     if answer is None and not _restricts_calls(conversation, tools, settings):

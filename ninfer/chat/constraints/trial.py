@@ -49,13 +49,15 @@ def _from_gbnf(source: str) -> str:
 
 
 def _try_out(tokenizer: llguidance.LLTokenizer, entry: dict[str, Any]) -> None:
-    """Takes one step forward and back, as every round with drafts does."""
+    """Consumes one token and rolls it back, as speculative decoding does in every round."""
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = llguidance.LLMatcher(tokenizer, json.dumps({"grammars": [entry]}), log_level=0, limits=limits)
     first = next((token for token, allowed in enumerate(matcher.compute_logit_bias()[:256]) if allowed), None)
     if first is not None and matcher.consume_token(first):
         matcher.rollback(1)
-    warnings = [each for each in matcher.get_grammar_warnings() if not each.startswith("oneOf")]  # as was asked for
+    warnings = [
+        each for each in matcher.get_grammar_warnings() if not each.startswith("oneOf")
+    ]  # we ask for its coercion
     if problem := matcher.get_error() or "; ".join(warnings):
         raise ValueError(problem)
 

@@ -1,1 +1,1 @@
-"""Images and video in a conversation: from where they are, through decoding, to the runs of tokens that they fill."""
+"""Multimodal input: fetches and decodes a conversation's images and video, and expands their placeholder tokens."""

@@ -1,4 +1,4 @@
-"""Downloads a file over HTTP(S) for a client that must not reach, through us, what only we can."""
+"""Downloads a client's URL over HTTP(S), with a guard against server-side request forgery (SSRF)."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _GLOBAL_UNICAST, _NAT64 = ipaddress.IPv6Network("2000::/3"), ipaddress.IPv6Netwo
 
 
 def is_public(address: str) -> bool:
-    """An IPv6 address that stands for an IPv4 one is judged as that."""
+    """Whether an address is on the public internet. An IPv6 address that embeds an IPv4 one is judged as that."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
         inner = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour
@@ -44,7 +44,7 @@ def fetch(
 ) -> bytes:
     """`deadline` is on the monotonic clock. `permits` judges every address of every host, after each redirect too.
 
-    The connection goes to the very address that was judged, so a name cannot change its answer in between.
+    The connection goes to the very address that was judged, which defeats DNS rebinding.
     """
     try:
         for _ in range(_MAX_REDIRECTS + 1):

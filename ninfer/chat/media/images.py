@@ -1,4 +1,4 @@
-"""Reads still images with Pillow. Of an animation it takes the first frame."""
+"""Reads still images with Pillow. It takes the first frame of an animation."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ DECODE_SECONDS = 20.0
 
 # Pillow has dozens more, one of which runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_BYTES_A_PIXEL = 20  # that decoding takes at most: WebP has five copies alive at once
+_BYTES_A_PIXEL = 20  # the most memory that decoding takes: WebP has five copies alive at once
 _READ_BYTES = 4096  # few, since a JPEG's scan of a few bytes may take a pass over the whole image
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
@@ -47,7 +47,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class ImageFile:
-    """Opening reads only the headers."""
+    """A still image. Opening it reads only the headers."""
 
     def __init__(self, data: bytes, processor: MediaProcessor) -> None:
         self._data = data = _without_png_metadata(data)
@@ -66,7 +66,7 @@ class ImageFile:
         self.layout: MediaLayout = processor.image_layout(*((width, height) if orientation > 4 else (height, width)))
 
     def decode(self) -> np.ndarray:
-        """uint8 [1, height, width, RGB], at the layout's size."""
+        """Returns uint8 [1, height, width, RGB], at the layout's size."""
         with self._open() as stored:
             if isinstance(stored, JpegImageFile):
                 stored.decodermaxblock = _READ_BYTES
@@ -133,7 +133,7 @@ def _without_png_metadata(data: bytes) -> bytes:
 
 
 def _holds_orientation(chunk: memoryview) -> bool:
-    """Whether a PNG's chunk may, and is sound and small enough for Pillow."""
+    """Whether a PNG chunk may hold an orientation, and is sound and small enough for Pillow."""
     body = chunk[4:-4]
     if not (head := _PNG_ORIENTATION.match(body)) or zlib.crc32(body) != int.from_bytes(chunk[-4:]):
         return False
@@ -158,7 +158,7 @@ def _orientation(image: Image.Image, data: bytes) -> int:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """Converts an image to RGB. Transparent pixels become white."""
     if image.mode.startswith(("I", "F")):
         return _from_deep_grey(image).convert("RGB")
     if not image.has_transparency_data:
@@ -169,7 +169,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _from_deep_grey(image: Image.Image) -> Image.Image:
-    """Pillow would clip these at 255, which leaves nearly all of a 16-bit image white."""
+    """Scales deep greyscale to 8 bits. Pillow would clip it at 255, which leaves a 16-bit image nearly all white."""
     values = np.asarray(image)
     levels = values.astype(np.float32)
     # Floats and 32-bit integers have no stated white.

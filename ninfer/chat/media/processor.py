@@ -1,4 +1,4 @@
-"""How a model family wants its images and video, as a template plugin presents it."""
+"""The interface of a model family's image and video preprocessor, which its template plugin provides."""
 
 from typing import Protocol, runtime_checkable
 
@@ -10,12 +10,12 @@ from ninfer.checkpoint import Checkpoint
 
 @attrs.frozen(kw_only=True)
 class MediaLayout:
-    """What a file becomes. It follows from the file's headers, so it is known before anything is decoded."""
+    """A file's size in pixels and tokens. It follows from the headers, so it is known before anything is decoded."""
 
-    height: int  # to which the image, or each frame, is resized
+    height: int  # the image, or each frame, is resized to this
     width: int
-    frames: tuple[int, ...]  # the ones to take, counted at a steady rate; they may repeat
-    pictures: int  # each of which fills one run of `picture_tokens` placeholders
+    frames: tuple[int, ...]  # the frames to sample, counted at a steady rate; they may repeat
+    pictures: int  # each fills one run of `picture_tokens` placeholders
     picture_tokens: int
     placeholder: str  # a control token
     written: str  # what the chat template writes for the file
@@ -27,12 +27,12 @@ class MediaLayout:
 
     @property
     def nbytes(self) -> int:
-        """Of its pixels."""
+        """The size of its decoded pixels."""
         return len(self.frames) * self.height * self.width * 3
 
 
 class MediaProcessor(Protocol):
-    """Any thread may use it. It raises ValueError, with words for the user, for a shape that the model cannot take."""
+    """A thread-safe preprocessor. It raises ValueError, worded for the user, for a shape that the model cannot take."""
 
     def image_layout(self, height: int, width: int) -> MediaLayout: ...
 
@@ -40,7 +40,7 @@ class MediaProcessor(Protocol):
         """`rate` is in frames a second."""
 
     def cut(self, frames: np.ndarray) -> np.ndarray:
-        """From a layout's frames, uint8 [frames, height, width, RGB], to the pixels of a Clip of all its pictures."""
+        """Cuts a layout's frames, uint8 [frames, height, width, RGB], into the pixels of a Clip of all its pictures."""
 
 
 @runtime_checkable
@@ -48,4 +48,4 @@ class MultimodalTemplate(Protocol):
     """A Template that --vision works with."""
 
     def media_processor(self, checkpoint: Checkpoint, max_tokens: int) -> MediaProcessor:
-        """Its layouts have at most `max_tokens`."""
+        """Returns a preprocessor whose layouts have at most `max_tokens`."""

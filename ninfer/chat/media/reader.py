@@ -1,4 +1,4 @@
-"""From a conversation's attachments to a job's media, in two steps: all limits are checked before any decoding."""
+"""Turns a conversation's attachments into a job's media. It checks all limits from headers before it decodes any."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ class Item:
     where: str
     digest: bytes
     content: Decoded | _File
-    optional: bool = False  # as its attachment is
+    optional: bool = False  # copied from its attachment
 
     @property
     def layout(self) -> MediaLayout:
@@ -60,7 +60,7 @@ class Item:
 
 
 class UndecodableError(MediaError):
-    """Optional attachments had good headers, and failed to decode. `survey` takes the `digests` to leave them out."""
+    """Optional attachments had good headers, and failed to decode. Give `read_headers` the `digests` to drop them."""
 
     def __init__(self, digests: Collection[bytes]) -> None:
         super().__init__("an image or a video cannot be decoded")
@@ -68,7 +68,7 @@ class UndecodableError(MediaError):
 
 
 class MediaReader:
-    """Safe to share between threads. Without --vision it can show no attachment."""
+    """Fetches, measures and decodes attachments. It is thread-safe. Without --vision it can show none."""
 
     def __init__(self, checkpoint: Checkpoint, template: Template, options: Options | None) -> None:
         self._processor: MediaProcessor | None = None
@@ -85,12 +85,12 @@ class MediaReader:
         self._threads = options.media_preprocess_threads or min(16, system.logical_cores())
         self._decoders = threading.Semaphore(self._threads)
 
-    def survey(
+    def read_headers(
         self, conversation: Conversation, undecodable: Collection[bytes] = ()
     ) -> tuple[Conversation, list[Item]]:
         """Gets each attachment and reads its headers. A notice replaces an optional one that cannot be shown.
 
-        The required go first and then the newest, so that it is the oldest that a request's limits leave out.
+        Required attachments go first and then the newest, so a request's limits leave out the oldest.
         """
         attachments = conversation.attachments
         if not attachments:
@@ -107,8 +107,8 @@ class MediaReader:
                 f"the request has {len(required):,} images and videos; send at most {MAX_ATTACHMENTS:,}"
             )
         order = sorted(range(len(attachments)), key=lambda at: len(attachments) - at if attachments[at].optional else 0)
-        surveyed = dict(zip(order, self._survey_all([attachments[at] for at in order], undecodable), strict=True))
-        found = [surveyed[at] for at in range(len(attachments))]
+        opened = dict(zip(order, self._open_all([attachments[at] for at in order], undecodable), strict=True))
+        found = [opened[at] for at in range(len(attachments))]
         outcomes = iter(found)
 
         def shown(attachment: Attachment) -> Attachment | Notice:
@@ -122,7 +122,7 @@ class MediaReader:
     def decode(
         self, items: Sequence[Item], token_ids: Sequence[int], control_ids: Mapping[str, int]
     ) -> tuple[Media, ...]:
-        """The runs of a prompt whose text went through `expand`."""
+        """Decodes the items, and pairs each picture with its run of placeholders in a prompt from `expand`."""
         if not items:
             return ()
         starts = _run_starts(items, token_ids, control_ids)
@@ -138,7 +138,7 @@ class MediaReader:
             for picture in _pictures(item, pixels[item.digest])
         )
 
-    def _survey_all(self, attachments: Sequence[Attachment], undecodable: Collection[bytes]) -> list[Item | str]:
+    def _open_all(self, attachments: Sequence[Attachment], undecodable: Collection[bytes]) -> list[Item | str]:
         """Returns for each attachment its item, or the reason why it is left out."""
         if not (processor := self._processor):
             return [_NO_HEARING if each.kind == "audio" else _NO_VISION for each in attachments]
@@ -152,7 +152,7 @@ class MediaReader:
                 with _naming(attachment.where):
                     if attachment.source == "":
                         raise MediaError("has no data and no URL; send one of them, as files are not stored by id")
-                    item = self._survey(attachment, sources.read(attachment), processor)
+                    item = self._open(attachment, sources.read(attachment), processor)
             except MediaError as error:
                 if not attachment.optional:
                     raise
@@ -171,7 +171,7 @@ class MediaReader:
             found.append(item)
         return found + [_TOO_MANY] * (len(attachments) - len(found))
 
-    def _survey(self, attachment: Attachment, data: bytes, processor: MediaProcessor) -> Item:
+    def _open(self, attachment: Attachment, data: bytes, processor: MediaProcessor) -> Item:
         digest = _digest(hashlib.sha256(data).digest(), attachment.kind)
         if decoded := self._store.get(digest):
             return Item(attachment.where, digest, decoded)
@@ -208,7 +208,7 @@ class MediaReader:
 
 
 def expand(text: str, items: Sequence[Item]) -> str:
-    """A template's output, with all the placeholders of each item where the template wrote one."""
+    """Expands the one placeholder that the template wrote for each item into all of that item's placeholders."""
     pieces, done = [], 0
     for item in items:
         layout = item.layout

@@ -16,7 +16,7 @@ _URL_SAFE_ALPHABET = str.maketrans("-_", "+/", " \t\r\n=")
 
 
 class Sources:
-    """For one request, whose attachments share its limits. Errors are worded to follow an attachment's name."""
+    """Reads one request's attachments, which share its limits. Errors are worded to follow an attachment's name."""
 
     def __init__(self, allow_private: bool) -> None:
         self._allow_private = allow_private
@@ -55,7 +55,7 @@ class Sources:
             ) from None
 
     def _from_data_url(self, url: str) -> bytes:
-        """Its media type is not read, since clients often give a wrong one."""
+        """The URL's media type is ignored, since clients often give a wrong one."""
         header, _, text = url.partition(",")
         if not header.lower().endswith(";base64"):
             raise MediaError("is a data URL that is not in base64; write it as data:TYPE;base64,DATA")

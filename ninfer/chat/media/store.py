@@ -1,4 +1,4 @@
-"""Keeps decoded files for reuse, and keeps all of them together within their share of memory."""
+"""An LRU cache of decoded media, which also keeps all decoded media together within their memory budget."""
 
 import contextlib
 import threading
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ninfer.arithmetic import ceil_div
 from ninfer.chat.media.processor import MediaLayout
 from ninfer.errors import MediaLimitError, QueueFullError
 from ninfer.lru import LruCache
@@ -23,7 +24,7 @@ class Decoded(NamedTuple):
 
 
 class MediaStore:
-    """Any thread may use it."""
+    """The cache, and the count of the memory that it, the jobs and the decoders hold. It is thread-safe."""
 
     def __init__(self, cache_bytes: int, live_bytes: int) -> None:
         self._cache = LruCache[Decoded](cache_bytes)
@@ -45,10 +46,10 @@ class MediaStore:
 
     @contextlib.contextmanager
     def room_for(self, nbytes: int) -> Iterator[None]:
-        """For a decoder. It waits for other decoders, which end soon, and not for jobs, which may not."""
+        """Reserves a decoder's memory. It waits for other decoders, which end soon, and not for jobs, which may not."""
         if nbytes > self._live_bytes:
             raise MediaLimitError(
-                f"needs {-(-nbytes >> 20)} MiB to decode, and media may take {self._live_bytes >> 20}; "
+                f"needs {ceil_div(nbytes, 1 << 20)} MiB to decode, and media may take {self._live_bytes >> 20}; "
                 "scale it down, or raise --media-live-mib"
             )
         with self._changed:

@@ -27,13 +27,13 @@ DECODE_SECONDS = 120.0
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,flv,ogg,gif,apng", "protocol_whitelist": "none"}
 _CODEC_OPTIONS = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # holds also where the headers understate a frame
 _DECODER_THREADS = 4
-_BYTES_A_PIXEL = 48  # of one frame, that decoding takes: reference frames, those of each thread, and ours in RGB
+_BYTES_A_PIXEL = 48  # memory to decode, for each pixel of a frame: reference frames, each thread's, ours in RGB
 _USUAL_RATE = 24.0  # for a file that gives no times, and the least for one whose rate varies
 _LONGEST_GAP_SECONDS = 10.0  # between the frames of one MPEG-TS recording
 
 
 class VideoFile:
-    """Opening reads the headers and the frames' times, and then decodes the first frame, which tells the rotation.
+    """A video. Opening it reads the headers and timestamps, and decodes the first frame, which tells the rotation.
 
     A video of variable frame rate counts as one of a steady rate, whose frames are those on show at each moment.
     """
@@ -55,7 +55,7 @@ class VideoFile:
         self.layout: MediaLayout = processor.video_layout(height, width, self._frames, self._rate)
 
     def decode(self) -> np.ndarray:
-        """uint8 [frames, height, width, RGB]: the layout's frames, at its size."""
+        """Returns the layout's frames at its size, as uint8 [frames, height, width, RGB]."""
         layout = self.layout
         wanted = np.array(layout.frames)
         if self._times is not None:
@@ -140,7 +140,7 @@ def _frames(container: InputContainer, stream: VideoStream) -> Iterator[av.Video
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
-    """How a player shows it: quarter turns anticlockwise, and whether left and right are then swapped."""
+    """Returns how a player shows a frame: quarter turns anticlockwise, and whether it is then mirrored."""
     mirrored = False
     with contextlib.suppress(KeyError, ValueError):  # it has no matrix, or has side data that PyAV does not know
         # frame.side_data would keep the frame alive in a cycle.

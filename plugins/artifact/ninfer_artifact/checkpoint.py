@@ -22,7 +22,7 @@ class ArtifactLoader:
     name = "artifact"
 
     def claims(self, location: str) -> int:
-        """By its first bytes, or by its name, so that a missing or damaged file is explained here."""
+        """Claims a file by its magic bytes, or by its suffix, so that a missing or damaged file is explained here."""
         try:
             path = Path(location).expanduser()
             if not path.is_file():
@@ -52,7 +52,7 @@ class Artifact:
         require_known(location, text.get("model_type") or text.get("architectures"))
         self.config: dict[str, Any] = text | {
             "model_name": name,
-            # Upstream runs every layer of a drafter without a causal mask, and its files do not say so.
+            # The C++ NInfer runs every layer of a drafter without a causal mask, and its files do not say so.
             "drafters": {key: self._configs[key] | {"is_causal": False} for key in DRAFTERS if key in self._configs},
         }
         if "vision" in self._configs:
@@ -95,7 +95,7 @@ class Artifact:
 
 @attrs.frozen
 class _Convolution:
-    """[taps, channels] as [channels, 1, taps]."""
+    """Presents a stored [taps, channels] convolution as Hugging Face's [channels, 1, taps]."""
 
     stored: StoredTensor
     shape: tuple[int, ...]
@@ -109,7 +109,7 @@ class _Tensors(Mapping[str, StoredTensor]):
     """Looks a tensor's parameters up when it is first asked for, so that what is switched off is never touched."""
 
     def __init__(self, directory: Directory, by_name: Mapping[str, tuple[Entry, str | None]]) -> None:
-        """With each entry comes what its component has that we do not know, if anything."""
+        """`by_name` pairs each entry with the unknown feature of its component, if that has one."""
         self._directory, self._entries = directory, by_name
         self._found: dict[str, StoredTensor] = {}
 

@@ -1,4 +1,4 @@
-"""CRC-32 of a file's payload, by blocks, and of its directory.
+"""Writes and verifies CRC-32 checksums of a file's directory and of each block of its payload.
 
 They lie in `provenance`, which the C++ NInfer leaves free. Another tool that rewrites a file may carry that along, so
 each comes with the length that it is for. Damage changes no length.
@@ -22,19 +22,19 @@ def blocks(payload_bytes: int) -> list[range]:
 
 
 def provenance(payload_bytes: int, sums: Sequence[int]) -> dict[str, Any]:
-    """Its length does not depend on the sums, so a directory can be sized before they are known."""
+    """Builds the `provenance` member. Its length does not depend on the sums, so a directory can be sized first."""
     payload = {"payload_bytes": payload_bytes, "block_bytes": _BLOCK_BYTES, "blocks": [f"{each:08x}" for each in sums]}
     return {"crc32": {"directory": _BLANK_DIRECTORY, **payload}}
 
 
 def sealed(text: bytes) -> bytes:
-    """A directory that ends with `provenance`, with its own checksum filled in."""
+    """Fills in the directory's own checksum. The directory must end with `provenance`."""
     before, _, after = text.rpartition(_BLANK_DIRECTORY.encode())
     return before + _seal(text).encode() + after
 
 
 def checks(container: Container) -> list[Callable[[], None]]:
-    """Empty for a file without checksums. What lies in a part that is absent is left out."""
+    """Returns the steps that verify a file, or none if it has no checksums. Blocks in an absent part are skipped."""
     match container.root:
         case {"provenance": {"crc32": {"directory": str(seal), "blocks": list(sums)} as stored}}:
             sizes = stored.get("payload_bytes"), stored.get("block_bytes"), len(sums)

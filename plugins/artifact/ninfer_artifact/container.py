@@ -16,7 +16,7 @@ from ninfer_artifact.records import FileList, damaged, read_record
 MAGIC, PART_MAGIC = b"NINFER\0", b"NINPRT\0"
 PAGE = 4096
 _MAX_DIRECTORY_BYTES = 32 << 20  # four times the largest published
-_MAX_DIRECTORY_VALUES = 3_000_000  # parsed, each takes far more memory than its text
+_MAX_DIRECTORY_VALUES = 3_000_000  # once parsed, each takes far more memory than its text
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -26,7 +26,7 @@ def round_up(number: int, multiple: int) -> int:
 @attrs.frozen
 class File:
     path: Path
-    start: int  # in the payload
+    start: int  # its offset in the payload
     payload: np.ndarray | None  # None for a part that is absent, which matters only if something in it is wanted
 
 
@@ -35,8 +35,8 @@ class Container:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.stats: dict[Path, os.stat_result] = {}  # of each file that is present, when it was opened
-        self.mapped: dict[Path, np.ndarray] = {}  # with their headers
+        self.stats: dict[Path, os.stat_result] = {}  # each present file's stat at the time of opening
+        self.mapped: dict[Path, np.ndarray] = {}  # the mapped files, headers included
         entry = self._map(path)
         head = entry[:64].tobytes()
         self.version = _version(path, head)
@@ -60,7 +60,7 @@ class Container:
         self._starts = [file.start for file in self.files]
 
     def require(self, offset: int, count: int) -> None:
-        """Raises unless these bytes of the payload are on the disk."""
+        """Raises an error unless these bytes of the payload are on the disk."""
         if offset + count > self.payload_bytes:
             if self.version == 3:
                 raise damaged(self.path, "an object lies beyond the end of the payload")
@@ -73,7 +73,7 @@ class Container:
                 )
 
     def read(self, offset: int, count: int) -> np.ndarray:
-        """uint8. A read-only view, unless the bytes straddle files."""
+        """Returns bytes of the payload as uint8. It is a read-only view, unless the bytes straddle files."""
         self.require(offset, count)
         pieces = [
             file.payload[max(0, offset - file.start) : offset + count - file.start]

@@ -1,4 +1,4 @@
-"""A file's directory, checked: its objects, and the parameters that are bound to their elements."""
+"""Reads and checks a file's directory: its stored objects, and the bindings of parameters to their elements."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ class Object:
 
 @attrs.frozen
 class _Elements:
-    """Any run of a tensor's elements, as rows of one element."""
+    """A flat view of a tensor, with one element in each row, so that any run of elements can be read."""
 
     whole: StoredTensor
     shape: Shape
@@ -58,7 +58,7 @@ class _Reshaped:
 
 
 class Directory:
-    """In a file of version 1 or 2 each object is bound to its own name, and there are no components."""
+    """A checked directory. In version 1 or 2 each object is bound to its own name, and there are no components."""
 
     def __init__(self, container: Container) -> None:
         self.container, self.path = container, container.path
@@ -77,14 +77,14 @@ class Directory:
         return self.container.read(found.offset, found.nbytes).tobytes()
 
     def extents(self, payload_start: int) -> Iterator[Extent]:
-        """Every tensor's planes, as they would lie in a file that had the payload from this byte on."""
+        """Yields every tensor's planes, at their offsets in a file whose payload starts at `payload_start`."""
         for name, found in self.objects.items():
             if found.encoding in BY_NAMES:
                 for offset, rows, row_bytes in BY_NAMES[found.encoding].tables(found.shape):
                     yield Extent(name, payload_start + found.offset + offset, rows, row_bytes)
 
     def runs(self, parameter: str, shape: Shape) -> list[Run]:
-        """The rows that make up a parameter, which must have this shape."""
+        """Returns the rows that make up a parameter, which must have this shape."""
         spans = self.spans(parameter)
         if (found := sum(len(span) for _, span in spans)) != math.prod(shape):
             raise damaged(self.path, f"{parameter} has {found:,} elements, and its config implies {list(shape)}")
@@ -98,7 +98,7 @@ class Directory:
         return [(_Reshaped(elements, shape, kind), range(shape[0]))]
 
     def spans(self, parameter: str) -> list[tuple[StoredTensor, range]]:
-        """Each tensor that a parameter is bound to, with the elements that it takes."""
+        """Returns each tensor that a parameter is bound to, with the elements that it takes."""
         if self.bindings.get(parameter) is None:
             raise damaged(self.path, f"it lacks {parameter}")
         binding = read_record(self.path, f"the binding of {parameter}", self.bindings[parameter], Binding)

@@ -1,4 +1,4 @@
-"""How a tensor's numbers lie in a file. The same in every version, but for the names."""
+"""The byte layouts of tensors in a `.ninfer` file. Only their names differ between versions."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Protocol
 import attrs
 import numpy as np
 
-from ninfer.plugin import BF16, PackedTensor, Planes, StoredTensor, WeightFormat
+from ninfer.plugin import BF16, PackedTensor, Planes, StoredTensor, WeightFormat, ceil_div
 from ninfer_artifact.container import round_up
 from ninfer_fp8 import FP8
 from ninfer_groupwise_int.formats import Q4, Q5, Q6, Q8
@@ -18,7 +18,7 @@ Read = Callable[[int, int], np.ndarray]  # (offset in the object, count) -> uint
 Pieces = Iterator[tuple[int, np.ndarray]]  # (offset in the object, what goes there)
 Table = tuple[int, int, int]  # (offset in the object, rows, bytes a row)
 
-ALIGNMENT = 256  # of tensors, and of the planes inside them
+ALIGNMENT = 256  # tensors, and the planes inside them, start at multiples of this
 SWIZZLE_ROWS = 128
 
 
@@ -28,15 +28,15 @@ class Encoding(Protocol):
         """The format and the layout, as version 3 spells them."""
 
     def size(self, shape: Shape) -> int | None:
-        """Bytes, or None for a shape that it cannot hold."""
+        """Returns the size in bytes, or None for a shape that the encoding cannot hold."""
 
     def tensor(self, shape: Shape, read: Read) -> StoredTensor: ...
 
     def tables(self, shape: Shape) -> list[Table]:
-        """Where its planes lie."""
+        """Returns where each of the tensor's planes lies."""
 
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
-        """The bytes of the rows from `start` on. Raises ValueError for values that it cannot hold exactly."""
+        """Encodes the rows from `start` on. Raises ValueError for values that it cannot hold exactly."""
 
 
 @attrs.frozen(eq=False)
@@ -78,7 +78,7 @@ class Plain:
 
 @attrs.frozen
 class RowSplit:
-    """The format's planes one after another, with rows padded to 128 columns."""
+    """Groupwise integers: the format's planes lie one after another, with rows padded to 128 columns."""
 
     name: str
     format: WeightFormat
@@ -109,16 +109,16 @@ class RowSplit:
             yield offset + start * width, planes[name]
 
     def _places(self, shape: Shape) -> dict[str, tuple[int, int]]:
-        """Each plane's offset, and its bytes a row."""
+        """Returns each plane's offset, and its bytes a row."""
         places, offset = {}, 0
         for name, nbytes in self.format.plane_bytes.items():
-            places[name] = offset, (width := -(-shape[1] // 128) * nbytes)
+            places[name] = offset, (width := ceil_div(shape[1], 128) * nbytes)
             offset += round_up(shape[0] * width, ALIGNMENT)
         return places
 
 
 class RowScaledFp8:
-    """Codes, then a bfloat16 scale for each row."""
+    """FP8 with per-channel scales: the codes, then a bfloat16 scale for each row."""
 
     names = "fp8_e4m3fn_row_bf16", "row_scale_v1"
 
@@ -148,7 +148,7 @@ class RowScaledFp8:
 
 
 class SwizzledNvfp4:
-    """Codes, then scales in tiles of 128 rows by 4 groups, then the float32 that divides every weight."""
+    """NVFP4: codes, then swizzled scales in tiles of 128 rows by 4 groups, then one float32 divisor for all weights."""
 
     names = "nvfp4", "block_scale_k16_m128x4_v1"
 
@@ -178,7 +178,7 @@ class SwizzledNvfp4:
         return [(0, shape[0], shape[1] // 2), (count // 2, count // 16 // 512, 512)]  # a tile of scales for a row
 
     def pieces(self, shape: Shape, start: int, planes: Planes) -> Pieces:
-        """For whole tiles of rows that share their divisor."""
+        """The rows must be whole tiles that share their divisor."""
         columns = shape[1]
         words = np.ascontiguousarray(planes["scales"][:, : columns // 16]).view(np.uint32)
         yield start * columns // 2, planes["codes"][:, : columns // 2]

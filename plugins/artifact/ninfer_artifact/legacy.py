@@ -1,4 +1,4 @@
-"""Versions 1 and 2, which name a model instead of describing it, and give meaning by the names of objects."""
+"""Upgrades files of version 1 and 2. They name their model instead of describing it, and bind objects by name."""
 
 import math
 import re

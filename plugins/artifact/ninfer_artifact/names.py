@@ -1,4 +1,4 @@
-"""Which parameters of a `.ninfer` file make up each Hugging Face tensor. Reading and writing both follow this."""
+"""Maps each Hugging Face tensor to the parameters of a `.ninfer` file. Both the reader and the writer follow this."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -29,25 +29,25 @@ _GDN_HEAD, _TAPS, _COLOURS = 128, 4, 3
 
 @attrs.frozen
 class Member:
-    """A parameter. Among experts, `{e}` in its name and site stands for the expert."""
+    """A parameter of the file. In an MoE block, `{e}` in its name and site stands for the expert."""
 
     name: str
     rows: int  # in each block of its tensor
-    role: str = ""  # that a scheme knows it by; without one it is never quantised
+    role: str = ""  # its name to a weight scheme; without one it is never quantised
     site: str = ""  # the activations that a matrix multiplies
 
 
 @attrs.frozen
 class Entry:
-    """A Hugging Face tensor: `blocks` times over, some rows of each member in turn."""
+    """A Hugging Face tensor. It consists of `blocks` blocks, each with some rows of every member in turn."""
 
     name: str
     members: tuple[Member, ...]
     rest: Shape = ()  # the axes after the rows
     blocks: int = 1
     of_experts: bool = False  # each block has its own parameters, and is a step along a first axis
-    is_convolution: bool = False  # [channels, 1, taps] there, and [taps, channels] here
-    unflattened: Shape = ()  # its shape there, if that has more axes; we show the matrix, which can stay quantised
+    is_convolution: bool = False  # [channels, 1, taps] in Hugging Face, and [taps, channels] in the file
+    unflattened: Shape = ()  # Hugging Face's shape, if it has more axes; we present a matrix, which can stay quantised
 
     @property
     def block_rows(self) -> int:
@@ -59,8 +59,8 @@ class Entry:
         return (*rows, *self.rest)
 
 
-# Matrices with one input share a parent, in this order. These are also the parents' names in versions 1 and 2, where a
-# leading run of the members, or the rest of them, may have a parent of its own.
+# Matrices with the same input are fused into one stored tensor, their parent, in this order. The keys are also the
+# parents' names in versions 1 and 2, where a leading run of the members, or the rest, may have a parent of its own.
 FAMILIES = {
     "attention/query_key_gate_value": ("attention/query", "attention/key", "attention/gate", "attention/value"),
     "attention/qkv_bias": ("attention/query_bias", "attention/key_bias", "attention/value_bias"),
@@ -75,7 +75,7 @@ FAMILIES = {
 
 
 def entries(location: str, components: Mapping[str, Any]) -> dict[str, list[Entry]]:
-    """For each component that we know, and for "proposal", the draft head. A drafter's names start with its own."""
+    """Lists the tensors of each known component, and of "proposal", the draft head. A drafter's have its prefix."""
     config = components["text"]["config"]
     text = (
         read_config(location, config, LlamaSizes) if config.get("model_type") == LLAMA else read_qwen(location, config)
@@ -146,7 +146,7 @@ def _llama_layer(text: LlamaSizes, theirs: str, ours: str) -> Iterator[Entry]:
     hidden, sites = text.hidden_size, (f"{ours}/mixer_input", f"{ours}/attention_output")
     yield from _layer_norms(theirs, ours, hidden)
     attention = _attention(text, hidden, f"{theirs}.self_attn", f"{ours}/attention", ("query",), *sites)
-    yield from (entry for entry in attention if entry.rest)  # its heads have no norms
+    yield from (entry for entry in attention if entry.rest)  # Llama has no QK norms
     sites = f"{ours}/ffn_input", f"{ours}/mlp/product"
     yield from _mlp(f"{theirs}.mlp", f"{ours}/mlp", hidden, text.intermediate_size, "mlp", *sites)
 
@@ -164,7 +164,7 @@ def _attention(
     before: str,
     after: str,
 ) -> Iterator[Entry]:
-    """`of_head` is what each head has in q_proj."""
+    """`of_head` names the parts that each head has in q_proj: its query, and in Qwen also its output gate."""
     heads, size = config.num_attention_heads, config.head_dim
     members = tuple(Member(f"{ours}/{name}", size, f"attention.{name}", before) for name in of_head)
     yield Entry(f"{theirs}.q_proj.weight", members, (hidden,), heads)

@@ -1,4 +1,4 @@
-"""Decides the stored tensors of a new file: which parameters share one, and in what format."""
+"""Plans the stored tensors (parents) of a new file: which parameters are fused into each, and in what format."""
 
 import itertools
 import re
@@ -37,7 +37,7 @@ class Parameter:
     tensor: StoredTensor
     rows: range
     encoding: Encoding
-    tensor_scale: float | None  # of NVFP4 that is copied; a parent has only one
+    tensor_scale: float | None  # the global scale of NVFP4 that is copied; a parent has only one
 
     def planes(self, start: int, stop: int) -> Planes:
         start, stop = self.rows.start + start, self.rows.start + stop
@@ -67,7 +67,7 @@ class Parent:
 
 @attrs.frozen
 class _Source:
-    """A member's rows, of all blocks together."""
+    """A member's rows from all blocks together."""
 
     member: Member
     tensor: StoredTensor
@@ -88,7 +88,7 @@ class _Array:
 def plan_parents(
     conversion: Conversion, entries: Iterable[Entry], tensors: Mapping[str, StoredTensor], in_drafter: bool
 ) -> Iterator[Parent]:
-    """For the entries of one component. `tensors` has them by name, with experts stacked."""
+    """Plans the parents of one component's entries. `tensors` has those by name, with experts stacked."""
     families: dict[str, dict[int, _Source]] = {}
     for entry in entries:
         for member, tensor in _split(entry, tensors[entry.name]):

@@ -1,4 +1,4 @@
-"""Finds what a directory says that the loader would pass over, though it may change the model's mathematics."""
+"""Finds the members of a directory that the loader does not know, since they may change the model's mathematics."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ _UNNEEDED = re.compile(r"frontend/.*|.*/input_scale_divisor|.*/attention/context
 
 
 def unknown_features(directory: Directory, entries: Mapping[str, list[Entry]]) -> dict[str, str]:
-    """The first in each component, in words. One that belongs to no component counts against "text"."""
+    """Describes each component's first unknown feature. One that belongs to no component counts against "text"."""
     found: dict[str, str] = {}
     for owner, feature in _features(directory, entries):
         folder = owner.partition("/")[0]

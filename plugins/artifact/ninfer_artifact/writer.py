@@ -29,7 +29,7 @@ _RESOURCES = {
     "text": ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
     "vision": ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
 }
-_VISION_PREFIXES = (VISION_PREFIX, "visual", f"{TEXT_PREFIX}.visual")  # the others in some fine-tunes
+_VISION_PREFIXES = (VISION_PREFIX, "visual", f"{TEXT_PREFIX}.visual")  # some fine-tunes use the last two
 _SLAB_ELEMENTS = 1 << 22
 _THREADS = min(16, os.cpu_count() or 1)
 
@@ -40,7 +40,7 @@ Put = Callable[[int, np.ndarray], None]  # (offset in the payload, what goes the
 class ArtifactWriter:
     name: str = "artifact"
     suffix: str = ".ninfer"
-    file_bytes: int = 32_000_000_000  # beyond which a model is cut into parts, as upstream cuts it
+    file_bytes: int = 32_000_000_000  # a larger model is sharded into parts, as the C++ NInfer does
 
     def write(self, conversion: Conversion, path: Path, progress: Callable[[int, int], None]) -> None:
         contents = Contents(conversion)
@@ -57,7 +57,7 @@ class ArtifactWriter:
 
 
 class Contents:
-    """All that a new file will hold, and where. `root` is its directory, but for the list of files."""
+    """The layout of a new file. `root` is its directory, still without the list of files."""
 
     def __init__(self, conversion: Conversion) -> None:
         model = conversion.checkpoint
@@ -68,7 +68,7 @@ class Contents:
         components, self._drafters = _components(conversion)
         self._model, self._tied = model, components["text"]["config"]["tie_word_embeddings"]
         self._prefix = next((p for p in TEXT_PREFIXES if f"{p}.embed_tokens.weight" in model.tensors), TEXT_PREFIX)
-        self._taken: set[str] = set()  # of the component that is being added, by their names in its checkpoint
+        self._taken: set[str] = set()  # the current component's tensors, by their names in its checkpoint
         self._drafting = [name for name in components if name not in ("text", "vision")]
         self.root: dict[str, Any] = {"components": components, "objects": [], "bindings": {}, "uses": []}
         self.root["metadata"] = {"name": conversion.model_name}
@@ -141,12 +141,12 @@ class Contents:
             bound[f"{folder}/context_{leaf}"] = [f"{component}/context_input"]
         for each, inputs in bound.items():
             self.root["bindings"][each] = binding
-            # Narrower activations would need a calibration that we do not have.
+            # 8 or 4-bit activations would need a calibration that we do not have.
             self.root["uses"] += [{"parameter": each, "input": x, "activation_policy": "A16Only"} for x in inputs]
 
 
 def _components(conversion: Conversion) -> tuple[dict[str, Any], dict[str, Checkpoint]]:
-    """The components, and the checkpoint of each that is not in the model's own."""
+    """Returns the components, and the checkpoint of each one that does not come from the model's own."""
     model, drafter = conversion.checkpoint, conversion.drafter
     text, sections = text_config(model.location, model.config), read_config(model.location, model.config, Sections)
     components: dict[str, Any] = {"text": {"config": text, "resources": {}}}
@@ -166,7 +166,7 @@ def _components(conversion: Conversion) -> tuple[dict[str, Any], dict[str, Check
 
 
 def _vision_prefix(model: Checkpoint) -> str | None:
-    """None for a text-only export, whose config may still describe a tower."""
+    """Returns the vision tower's prefix, or None for a text-only export, whose config may still describe a tower."""
     found = (each for each in _VISION_PREFIXES if f"{each}.pos_embed.weight" in model.tensors)
     return next(found, None) if "vision_config" in model.config else None
 
@@ -209,7 +209,7 @@ def _explained(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _new_files(path: Path, contents: Contents, file_bytes: int, may_replace: Callable[[Path], None]) -> Iterator[Put]:
-    """Files under other names, which take their real ones when all are whole and on the disk: the entry file last.
+    """Writes atomically: temporary files are renamed once all are whole and synced, and the entry file goes last.
 
     Headers are written last too, so that what a killed process leaves behind cannot be taken for a model.
     """

@@ -14,7 +14,7 @@ from ninfer_hf_checkpoint.settings import require_readable
 from ninfer_hf_checkpoint.shard import MappedTensor, Shard, describe_shard, open_shard
 from ninfer_hf_checkpoint.sources import Source, find_source
 
-# Where GPTQ, auto-round, AWQ and ModelOpt leave their settings, if not in config.json.
+# GPTQ, auto-round, AWQ and ModelOpt leave their settings in these files, if not in config.json.
 _SETTINGS_FILES = ("quantize_config.json", "quantization_config.json", "quant_config.json", "hf_quant_config.json")
 
 
@@ -22,7 +22,7 @@ class HfLoader:
     name = "hf-checkpoint"
 
     def claims(self, location: str) -> int:
-        """The fallback for everything, so that a path that is no model is explained here."""
+        """This loader is the fallback for every location, so that a path that is no model is explained here."""
         return 1
 
     def open(self, location: str) -> Checkpoint:
@@ -66,7 +66,7 @@ class HfCheckpoint:
         return [shard.check for shard in (self._shards | self._downloaded).values() if shard.check]
 
     def _mapped_tensors(self) -> Mapping[str, MappedTensor]:
-        """All that the shards hold, listed or not. The index only decides between two tensors of one name."""
+        """Returns every tensor of the shards, listed or not. The index only decides between two of one name."""
         tensors: dict[str, MappedTensor] = {}
         for file, shard in self._shards.items():
             tensors |= {k: v for k, v in shard.tensors.items() if k not in tensors or self._placement.get(k) == file}

@@ -1,8 +1,8 @@
-"""Presents experts that are stored one by one under the fused names of the original checkpoints."""
+"""Presents MoE experts that are stored one by one under the fused names of the original checkpoints."""
 
 import re
 
-from ninfer.plugin import CheckpointError, StoredTensor, join_rows
+from ninfer.plugin import CheckpointError, StoredTensor, ceil_div, join_rows
 
 _EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
 
@@ -14,7 +14,7 @@ def fuse_experts(location: str, tensors: dict[str, StoredTensor]) -> None:
         if match := _EXPERT.fullmatch(name):
             counts[match[1]] = counts.get(match[1], 0) + 1
     for prefix, count in counts.items():
-        experts = -(-count // 3)
+        experts = ceil_div(count, 3)
         for fused, leaves in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
             parts: list[StoredTensor] = []
             for name in (f"{prefix}.{expert}.{leaf}_proj.weight" for expert in range(experts) for leaf in leaves):

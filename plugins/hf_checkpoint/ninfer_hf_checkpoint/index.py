@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
 def find_shards(location: str, names: Collection[str], placement: Mapping[str, str]) -> list[str]:
-    """Of the files `names`. `placement` is the index's weight_map, or empty."""
+    """Chooses the shards among the files `names`. `placement` is the index's weight_map, or empty."""
     listed = sorted(set(placement.values()))
     if _SINGLE in names:
         others = listed if _SINGLE in listed else _BESIDE_SINGLE

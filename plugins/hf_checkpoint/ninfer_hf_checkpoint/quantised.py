@@ -1,11 +1,11 @@
-"""Finds quantised matrices among a checkpoint's tensors. Configs mislead, so each is judged by the tensors it has."""
+"""Finds a checkpoint's NVFP4, FP8, GPTQ, AWQ and INT4 matrices. Configs mislead, so each is judged by its tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ninfer.plugin import CheckpointError, PackedTensor, Planes, StoredTensor
+from ninfer.plugin import CheckpointError, PackedTensor, Planes, StoredTensor, ceil_div
 from ninfer_fp8 import BLOCK, BLOCK_FP8, FP8
 from ninfer_hf_checkpoint.settings import WAY_OUT
 from ninfer_hf_checkpoint.shard import FLOATS, MappedTensor
@@ -24,7 +24,7 @@ _NIBBLE_SHIFTS = np.arange(0, 32, 4, dtype=np.uint32)
 def with_quantised_matrices(
     location: str, tensors: Mapping[str, MappedTensor], settings: Mapping[str, Any]
 ) -> dict[str, StoredTensor]:
-    """The tensors, with each quantised matrix P as the one tensor P.weight. `settings` is quantization_config."""
+    """Replaces the tensors of each quantised matrix P by one, P.weight. `settings` is quantization_config."""
     modules: dict[str, dict[str, MappedTensor]] = {}
     for name, tensor in tensors.items():
         prefix, _, leaf = name.rpartition(".")
@@ -54,7 +54,7 @@ class _Module:
         self.taken: set[str] = set()  # the members that `matrix` has used
 
     def matrix(self) -> PackedTensor | None:
-        """None if the module is not quantised."""
+        """Returns the module's matrix, or None if it is not quantised."""
         leaf = next((each for each in ("qweight", "weight_packed", "weight") if each in self._members), None)
         if leaf is None or (leaf == "weight" and self._members[leaf].dtype in FLOATS):
             return None
@@ -75,7 +75,7 @@ class _Module:
     def _nvfp4(self, codes: MappedTensor, divides: bool) -> PackedTensor:
         """compressed-tensors divides by its tensor scale, and ModelOpt multiplies."""
         rows, columns = codes.shape[0], 2 * codes.shape[1]
-        scales = self._member("weight_scale", ("F8_E4M3",), (rows, -(-columns // 16)))
+        scales = self._member("weight_scale", ("F8_E4M3",), (rows, ceil_div(columns, 16)))
         whole = self._member("weight_global_scale" if divides else "weight_scale_2", FLOATS, (), (1,))
 
         def fetch(start: int, stop: int) -> Planes:
@@ -88,7 +88,7 @@ class _Module:
 
     def _fp8(self, codes: MappedTensor) -> PackedTensor:
         rows, columns = codes.shape
-        blocks = -(-rows // BLOCK), -(-columns // BLOCK)
+        blocks = ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)
         leaf = "weight_scale_inv" if "weight_scale_inv" in self._members else "weight_scale"  # both multiply
         scales = self._member(leaf, FLOATS, (), (1,), (rows,), (rows, 1), blocks, (blocks[0], 1, blocks[1], 1))
 
@@ -100,7 +100,7 @@ class _Module:
             of_rows = scales.array().reshape(blocks).astype(np.float32)[np.arange(start, stop) // BLOCK]
             return {"codes": codes.array()[start:stop], "scales": of_rows.view(np.uint8)}
 
-        calibrated = self._has_input_scale() or _scales_fp8_inputs_as_they_come(self._settings)
+        calibrated = self._has_input_scale() or _has_dynamic_fp8_activations(self._settings)
         if scales.shape == blocks or len(scales.shape) == 4:  # ModelOpt keeps the axes that it reduced over
             return PackedTensor(codes.shape, BLOCK_FP8, by_block, calibrated)
         return PackedTensor(codes.shape, FP8, by_row, calibrated)
@@ -114,7 +114,7 @@ class _Module:
         scales = self._member("weight_scale", FLOATS, (rows, groups))
         stated = self._member("weight_shape", ("I64", "I32"), (2,))
         asymmetric = "weight_zero_point" in self._members
-        zeros = self._member("weight_zero_point", ("I32",), (-(-rows // 8), groups)) if asymmetric else None
+        zeros = self._member("weight_zero_point", ("I32",), (ceil_div(rows, 8), groups)) if asymmetric else None
 
         def words(start: int, stop: int) -> np.ndarray:
             if (shape := stated.array().tolist()) != [rows, columns]:
@@ -130,10 +130,10 @@ class _Module:
         )
 
     def _gptq_or_awq(self, codes: MappedTensor) -> PackedTensor:
-        """Both store the transpose. GPTQ packs eight columns in a word, and AWQ eight rows."""
+        """GPTQ and AWQ both store the transpose. GPTQ packs eight columns in a word, and AWQ eight rows."""
         groups, rows = self._groups("scales", axis=0), self._groups("scales", axis=1)
         scales = self._member("scales", FLOATS, (groups, rows))
-        zeros = self._member("qzeros", ("I32",), (groups, -(-rows // 8)))
+        zeros = self._member("qzeros", ("I32",), (groups, ceil_div(rows, 8)))
 
         def scale_rows(start: int, stop: int) -> np.ndarray:
             return scales.array()[:, start:stop].T
@@ -159,7 +159,7 @@ class _Module:
 
     def _int4(self, shape: tuple[int, int], groups: int, words: Rows, scales: Rows, zeros: Rows) -> PackedTensor:
         columns = shape[1]
-        group = next((size for size in (32 << power for power in range(16)) if -(-columns // size) == groups), 0)
+        group = next((size for size in (32 << power for power in range(16)) if ceil_div(columns, size) == groups), 0)
         if not group:
             raise self.refusal(f"its {groups} groups in {columns} columns are not of 32, 64, 128, 256, ... each")
         weight_format = INT4[min(group, 128)]
@@ -170,13 +170,13 @@ class _Module:
             if order and (order.array() != np.arange(columns) // group).any():
                 raise self.refusal("its columns are in activation order (desc_act)")
             plane = join_groups(scales(start, stop), zeros(start, stop)).view(np.uint32)
-            plane = plane.repeat(group // weight_format.group, axis=1)[:, : -(-columns // weight_format.group)]
+            plane = plane.repeat(group // weight_format.group, axis=1)[:, : ceil_div(columns, weight_format.group)]
             return {"codes": words(start, stop).view(np.uint8), "groups": np.ascontiguousarray(plane).view(np.uint8)}
 
         return PackedTensor(shape, weight_format, fetch)
 
     def _groups(self, leaf: str, axis: int) -> int:
-        """One dimension of a table of scales; 0, which `_member` then refuses, if there is no such table."""
+        """Returns one dimension of a table of scales. Without such a table it returns 0, which `_member` refuses."""
         shape = self._members[leaf].shape if leaf in self._members else ()
         return shape[axis] if len(shape) == 2 else 0
 
@@ -195,8 +195,8 @@ class _Module:
         )
 
 
-def _scales_fp8_inputs_as_they_come(settings: Mapping[str, Any]) -> bool:
-    """Such activations leave no tensor behind, so only the config tells of them."""
+def _has_dynamic_fp8_activations(settings: Mapping[str, Any]) -> bool:
+    """Whether FP8 activations are quantised dynamically. That leaves no tensor behind, so only the config tells."""
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         match group:
@@ -212,14 +212,14 @@ def _gptq_zero_offset(settings: Mapping[str, Any]) -> int:
 
 
 def _nibble_rows(words: np.ndarray, start: int, stop: int, shifts: np.ndarray = _NIBBLE_SHIFTS) -> np.ndarray:
-    """Rows start..stop of a table whose words [rows / 8, columns] each hold eight rows."""
+    """Unpacks rows start..stop of a table whose words [rows / 8, columns] each hold eight rows."""
     rows = np.arange(start, stop)
     return words[rows // 8] >> shifts[rows % 8, None] & 15
 
 
 def _awq_rows(words: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """From words [columns, rows / 8] to rows start..stop of words [rows, columns / 8], with no array of nibbles."""
-    wanted = words[:, start // 8 : -(-stop // 8)]
+    """Repacks words [columns, rows / 8] into rows start..stop of [rows, columns / 8], without unpacking the nibbles."""
+    wanted = words[:, start // 8 : ceil_div(stop, 8)]
     blocks = wanted.reshape(len(words) // 8, 8, -1).transpose(1, 2, 0).copy()  # [column of eight, rows / 8, words]
     # Each block of 8 x 8 nibbles is transposed by swapping its off-diagonal quarters, then theirs, then theirs.
     for size, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):

@@ -14,7 +14,7 @@ _KNOWN_SECTIONS = (
     *("config_groups", "quantized_layers", "extra_config", "dynamic", "kv_cache_scheme"),
     *("sparsity_config", "moe_sparsity_config", "producer", "meta", "quantization", "exllama_config"),
 )
-# In the name of a setting, at any depth: activations must be transformed at run time to match the weights.
+# These words in a setting's name, at any depth, mean that activations must be transformed to match the weights.
 _TRANSFORM = re.compile(r"rotat(e|ion)|hadamard|spinquant|quarot|transform(?!er)|permut|adapter|lora|online")
 
 

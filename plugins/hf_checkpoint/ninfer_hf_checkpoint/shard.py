@@ -64,11 +64,11 @@ class MappedTensor:
         return "bf16" if self.dtype in FLOATS else self.dtype.lower()
 
     def array(self) -> np.ndarray:
-        """A read-only view of it all."""
+        """Returns a read-only view of the whole tensor."""
         return np.frombuffer(self._data(), _DTYPES[self.dtype], math.prod(self.shape), self._offset).reshape(self.shape)
 
     def extent(self, data_start: int) -> Extent:
-        """Experts have rows along two axes, and a convolution's kernel is one row."""
+        """Describes the tensor as rows. Experts have rows along two axes, and a convolution's filter is one row."""
         axes = 2 if len(self.shape) == 3 and self.shape[1] > 1 else min(1, max(0, len(self.shape) - 1))
         rows, row_bytes = math.prod(self.shape[:axes]), math.prod(self.shape[axes:]) * _DTYPES[self.dtype].itemsize
         module, _, leaf = self.name.rpartition(".")
@@ -87,8 +87,8 @@ class Shard:
     tensors: dict[str, MappedTensor]
     writer: str | None  # the framework that saved it, such as "pt" or "mlx"
     data: Callable[[], memoryview]
-    data_bytes: int  # that the tensors need
-    check: FileCheck | None = None  # once it is on the disk
+    data_bytes: int  # how much data the header's tensors need
+    check: FileCheck | None = None  # None until the file is on the disk
 
 
 def open_shard(path: Path) -> Shard:
@@ -115,7 +115,7 @@ def open_shard(path: Path) -> Shard:
 
 
 def describe_shard(path: Path, header: dict[str, Any], data: Callable[[], memoryview]) -> Shard:
-    """From its header alone. `data` is called only when a tensor is read."""
+    """Describes a shard from its header alone. `data` is called only when a tensor is read."""
     metadata = header.pop("__metadata__", None)
     tensors, needed = {}, 0
     for name, given in header.items():

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, or a repository on the hub through its local cache."""
+"""Fetches a checkpoint's files from a folder, or a repository on the hub through its local cache."""
 
 import logging
 import re
@@ -24,10 +24,10 @@ class Source(Protocol):
         """The files at the top level."""
 
     def fetch(self, name: str) -> Path:
-        """One of `names` on the local disk."""
+        """Returns the local path of one of `names`, and downloads the file if need be."""
 
     def remote_header(self, name: str) -> dict[str, Any] | None:
-        """The header of a safetensors file that `fetch` would have to download; None if the file is here."""
+        """Returns the header of a safetensors file that `fetch` would have to download, or None for a local file."""
 
 
 @attrs.frozen
@@ -47,7 +47,7 @@ class Folder:
 
 @attrs.frozen
 class HubRepository:
-    """One commit, so that files fetched at different times belong together."""
+    """A hub repository, pinned to one commit so that files fetched at different times belong together."""
 
     repository: str
     commit: str
@@ -89,7 +89,7 @@ class HubRepository:
 
 
 def find_source(location: str) -> Source:
-    """What is on the disk wins over a hub name that is spelt the same."""
+    """A local path wins over a hub name that is spelt the same."""
     path = Path(location).expanduser()
     if location and path.is_dir():
         return Folder(path)
