@@ -1,4 +1,4 @@
-"""Weights as bfloat16, unquantised."""
+"""The unquantised weight format, bfloat16."""
 
 from pathlib import Path
 from types import MappingProxyType

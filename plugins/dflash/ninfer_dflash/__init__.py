@@ -1,4 +1,4 @@
-"""DFlash and DFlash2: a few small layers that draft a whole block of tokens in one pass."""
+"""Speculative decoding with DFlash and DFlash2: a small draft model proposes a whole block of tokens in one pass."""
 
 import attrs
 

@@ -1,14 +1,14 @@
-"""DFlash2's two-tap convolution along the block, whose taps depend on the token."""
+"""DFlash2's dynamic convolution along the draft block. It is causal, with two taps that depend on the token."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from ninfer.plugin import Batch, Projection, Tensor, Weights, linear, program
+from ninfer.plugin import Batch, Projection, Tensor, Weights, ceil_div, linear, program
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_GROUP = 16  # channels that share a token's change to a tap
+_GROUP = 16  # a token changes a tap by the same amount for this many channels
 
 
 class BlockConvolution:
@@ -29,12 +29,12 @@ class BlockConvolution:
         if device.card:
             kernel = program(_SOURCE, Input=x.cpp_type, Changes=changes.cpp_type, CHANNELS=hidden, GROUP=_GROUP)
             arguments = x.tensor, changes.tensor, self._base, side, block.width, out
-            device.launch(kernel, "convolve_block", (-(-hidden // 512), block.tokens), 128, *arguments)
+            device.launch(kernel, "convolve_block", (ceil_div(hidden, 512), block.tokens), 128, *arguments)
         else:
-            device.compute(self._define, block, x, changes, side, out)
+            device.compute(self._reference, block, x, changes, side, out)
         return out
 
-    def _define(self, block: Batch, x: Projection, changes: Projection, side: int, out: Tensor) -> None:
+    def _reference(self, block: Batch, x: Projection, changes: Projection, side: int, out: Tensor) -> None:
         shape = block.sequences, block.width
         values = x.values().reshape(*shape, -1)
         taps = self._base.array[side] + changes.values().reshape(*shape, 2, 2, -1)[:, :, side].repeat(_GROUP, axis=3)

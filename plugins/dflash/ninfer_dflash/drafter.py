@@ -1,7 +1,8 @@
-"""The drafter's layers.
+"""The DFlash draft model, which drafts a block of tokens in parallel from the target model's hidden states.
 
-They never see the prompt. Each consumed position reaches them as keys and values made from some of the target's
-residual streams. They run on a block of the anchor and mask tokens, and the row at a position gives the token there.
+Its layers never see the prompt's tokens. Each consumed position reaches them as keys and values, made from the hidden
+states of some of the target's layers. They run on a block that holds the anchor (the last sampled token) and then mask
+tokens. The output at a position predicts the token at that same position, not the next one.
 """
 
 from ninfer.plugin import (
@@ -26,8 +27,8 @@ from ninfer_dflash.convolution import BlockConvolution
 from ninfer_dflash.selector import Selector
 from ninfer_shortlist import DraftHead
 
-DEFAULT_DRAFTS = 7  # with the anchor, the eight tokens that a matmul takes at the cost of one
-_CHEAP_TOKENS = 16  # a pass over so many costs little more than reading the weights
+DEFAULT_DRAFTS = 7  # with the anchor that makes eight tokens, which a matmul takes at the cost of one
+_CHEAP_TOKENS = 16  # a pass over this many tokens costs little more than reading the weights
 
 
 class Layer:

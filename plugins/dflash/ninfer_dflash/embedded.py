@@ -1,4 +1,4 @@
-"""A drafter that lies in its model's own file."""
+"""Opens a draft model that is stored inside the target model's own file."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -34,7 +34,7 @@ class _Embedded:
 
 
 def embedded(model: Checkpoint, name: str) -> Checkpoint | None:
-    """The drafter for `--spec name` as a checkpoint of its own, if the model has one."""
+    """Returns the draft model for `--spec name` as a checkpoint of its own, if the model has one."""
     drafters = read_config(model.location, model.config, _ModelConfig).drafters
     config = getattr(read_config(model.location, drafters, _Drafters), name)
     return _Embedded(model, name, config) if config else None

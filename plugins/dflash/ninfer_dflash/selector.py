@@ -1,6 +1,6 @@
-"""DFlash2's selector. The block's rows were drafted side by side, and it picks a path on which they agree.
+"""DFlash2's candidate selector. A block's positions are drafted in parallel, so it picks tokens that fit together.
 
-Going left to right from the anchor, after choosing a, each of a row's best candidates c scores
+It goes greedily from the anchor to the right. After it has chosen token a, each top candidate c of the next row scores
 
     logit[c] + sum over r of predecessors[a, r] x projected row[r] x successors[c, r]
 """
@@ -29,7 +29,7 @@ class Selector:
         )
 
     def __call__(self, block: Batch, hidden: Tensor, scores: Scores) -> Tensor:
-        """int32 [tokens]. A request that samples gets the target's noise added to score / temperature."""
+        """Returns int32 [tokens]. Sampled requests add the target's Gumbel noise to score / temperature."""
         device, table = block.device, block.table
         ranked, rows = scores.rank(_CANDIDATES), linear(block, hidden, self._projection)
         out = device.scratch("dflash path", (block.tokens,), np.int32)
@@ -43,10 +43,10 @@ class Selector:
                 *(block.spans, block.width, table.slots, table.history, table.max_context, out),
             )
         else:
-            device.compute(self._define, block, ranked, rows, out)
+            device.compute(self._reference, block, ranked, rows, out)
         return out
 
-    def _define(self, block: Batch, ranked: Tensor, rows: Projection, out: Tensor) -> None:
+    def _reference(self, block: Batch, ranked: Tensor, rows: Projection, out: Tensor) -> None:
         for span in block.live_spans():
             slot, path = block.table.slots.array[span.slot], out.array[span.rows]
             path[0] = block.table.history.array[span.slot, span.start]

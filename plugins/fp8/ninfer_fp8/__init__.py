@@ -1,4 +1,4 @@
-"""8-bit floats (E4M3), scaled by row, by tensor or by block."""
+"""FP8 (E4M3) weight formats, with per-channel, per-tensor or block scales."""
 
 from pathlib import Path
 from types import MappingProxyType
@@ -16,7 +16,10 @@ BLOCK = 128
 
 
 class Fp8(WeightFormat):
-    """A scale for each row, which also serves for one scale a tensor. Quantises bit for bit as `.ninfer` files do."""
+    """FP8 with a scale for each row, which can also hold a per-tensor scale.
+
+    Its quantiser matches `.ninfer` files bit for bit.
+    """
 
     name = "fp8"
     plane_bytes = MappingProxyType({"codes": 128})
@@ -37,7 +40,10 @@ class Fp8(WeightFormat):
 
 
 class BlockFp8(WeightFormat):
-    """A float32 scale for each 128 columns. Each row has its own copy of its block's, so any rows can be selected."""
+    """Block FP8, with a float32 scale for each 128 columns.
+
+    Each row has its own copy of its block's scale, so that any rows can be selected.
+    """
 
     name = "fp8-block"
     plane_bytes = MappingProxyType({"codes": 128, "scales": 4})

@@ -1,16 +1,16 @@
-"""Signed 4, 5, 6 and 8-bit integers with a float16 scale for each group of columns, and the mix that NInfer ships."""
+"""Symmetric group-wise quantisation to 4, 5, 6 or 8 bits, and the mixed-precision scheme of NInfer's own files."""
 
 from ninfer.plugin import FormatSwitch, Option, Placement, UniformScheme, WeightFormat, WeightScheme, hookimpl
 from ninfer_groupwise_int.formats import Q4, Q5, Q6, Q8
 
-# Roles of a dense model that tolerate 4 bits. The others get 5.
+# In a dense model these weight roles tolerate 4 bits. The others get 5.
 _FOUR_BITS = frozenset({"attention.query", "attention.key", "gdn.query", "gdn.key", "mlp.gate", "mlp.up"})
 _SIX_BIT_EXPERT_LAYERS = (34, 38, 39)
 _VISION = {"patches": "q6", "qkv": "q4", "output": "q5", "up": "q4", "down": "q5", "merger": "q8"}
 
 
 class PublishedMix:
-    """The formats of the published groupwise-int files."""
+    """Gives each matrix the format that it has in the published groupwise-int files."""
 
     name = "groupwise-int"
 

@@ -1,4 +1,4 @@
-"""The four formats: their quantiser and their planes. groupwise_int.cu describes their bytes on a GPU."""
+"""The formats q4, q5, q6 and q8: their quantiser and their planes. groupwise_int.cu describes their bytes on a GPU."""
 
 from pathlib import Path
 
@@ -8,8 +8,9 @@ from ninfer.plugin import Planes, WeightFormat, program
 
 
 class GroupwiseInt(WeightFormat):
-    """weight = code x scale, rounded to nearest with no search, bit for bit as in `.ninfer` files.
+    """Signed integer codes with a float16 scale for each group of columns: weight = code x scale.
 
+    The quantiser is round-to-nearest (RTN) with no search, and matches `.ninfer` files bit for bit.
     Codes are two's complement. The plane "low" has their low four bits, or all eight, and "high" has the rest.
     """
 
@@ -51,7 +52,7 @@ class GroupwiseInt(WeightFormat):
 
 
 def _pack(fields: np.ndarray, width: int) -> np.ndarray:
-    """The low `width` bits of each byte, filling bytes from the bottom."""
+    """Packs the low `width` bits of each field, filling each byte from its least significant bit."""
     count = 8 // width
     packed = np.zeros((len(fields), fields.shape[1] // count), np.uint8)
     for index in range(count):

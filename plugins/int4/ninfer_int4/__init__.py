@@ -1,4 +1,4 @@
-"""Unsigned 4-bit integers with a scale and a zero point for each group of columns, as in GPTQ and AWQ checkpoints."""
+"""Asymmetric INT4 (W4A16), as in GPTQ and AWQ: unsigned codes with a scale and a zero point for each column group."""
 
 from pathlib import Path
 
@@ -10,13 +10,16 @@ _ZERO_BITS = np.uint32(0x1F)  # GPTQ's zero points run up to 16
 
 
 def join_groups(scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
-    """The plane "groups": each float32 scale with its zero point in the lowest bits, which 16-bit floats leave free."""
+    """Builds the plane "groups". It holds each float32 scale, with the zero point in its lowest bits.
+
+    A scale that was stored as a 16-bit float leaves those bits free.
+    """
     words = np.ascontiguousarray(scales, np.float32).view(np.uint32) & ~_ZERO_BITS | zeros
     return np.ascontiguousarray(words, np.uint32).view(np.uint8)
 
 
 def split_groups(plane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(scales, zero points), both float32."""
+    """Returns the scales and the zero points, both as float32."""
     words = plane.view(np.uint32)
     return (words & ~_ZERO_BITS).view(np.float32), (words & _ZERO_BITS).astype(np.float32)
 

@@ -1,4 +1,4 @@
-"""Formats of the KV cache: bfloat16, and the C++ NInfer's four quantised ones."""
+"""KV cache formats: bfloat16, and the C++ NInfer's four kinds of KV cache quantisation."""
 
 from ninfer.plugin import KvCodec, hookimpl
 from ninfer_kv_codecs.plain import Bf16Rows

@@ -1,4 +1,4 @@
-"""Rows as bfloat16."""
+"""The unquantised KV cache, which stores each key or value row as bfloat16."""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""Rows as small codes, with a scale for each group. value = code x scale; rounding is to nearest even."""
+"""KV cache quantisation to INT8, FP8 or FP4, with an optional Hadamard rotation.
+
+A row is one head's key or value. Each group of its elements has a scale: value = code x scale, rounded to nearest even.
+"""
 
 from abc import abstractmethod
 from pathlib import Path
@@ -13,23 +16,23 @@ _LARGEST_HALF = np.float32(65504)
 
 
 class _QuantisedRows(RowCodec):
-    """A row is its codes and then its scales."""
+    """A stored row holds its codes and then its scales."""
 
-    kind: int  # of Kind in quantised.cu
+    kind: int  # a value of Kind in quantised.cu
     code_type: np.dtype
     scale_type: np.dtype
-    group: int  # elements; 0 is the whole row
+    group: int  # how many elements have one scale; 0 means the whole row
 
     def __init__(self, rotated: bool) -> None:
         self.rotated = rotated
 
     @abstractmethod
     def _scales(self, peaks: np.ndarray) -> np.ndarray:
-        """From each group's largest magnitude, before rounding to `scale_type`."""
+        """Returns each group's scale from its largest magnitude (absmax), before rounding to `scale_type`."""
 
     @abstractmethod
     def _codes(self, groups: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """Within the range of `code_type`. No scale is 0."""
+        """Returns the scaled elements, clipped to the range of `code_type`. No scale is 0."""
 
     def row_bytes(self, head_dim: int) -> int:
         if head_dim < 64 or head_dim & (head_dim - 1):
@@ -37,7 +40,7 @@ class _QuantisedRows(RowCodec):
         return self._code_bytes(head_dim) + head_dim // (self.group or head_dim) * self.scale_type.itemsize
 
     def rotate(self, rows: np.ndarray) -> np.ndarray:
-        """Sylvester's Hadamard matrix, which spreads a few large elements over the whole row."""
+        """Applies the Walsh-Hadamard transform in Sylvester's order, which spreads outliers over the whole row."""
         if not self.rotated:
             return rows
         shape = rows.shape

@@ -1,4 +1,4 @@
-"""Llama and its plain relatives, such as SmolLM2. The shortest example of a model plugin."""
+"""Llama and its plain relatives, such as SmolLM2. This is the shortest example of a model plugin."""
 
 from ninfer.plugin import Architecture, Specimen, Template, hookimpl
 from ninfer_llama.model import LlamaArchitecture

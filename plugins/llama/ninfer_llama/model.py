@@ -1,4 +1,4 @@
-"""A decoder of pre-norm layers, each grouped-query attention and a gated MLP."""
+"""The Llama decoder. Each layer is RMSNorm and grouped-query attention with RoPE, then RMSNorm and a SwiGLU MLP."""
 
 from collections.abc import Mapping
 from pathlib import PurePath

@@ -1,4 +1,4 @@
-"""A plain chat model: its own Jinja template, no reasoning, and the sampling in its generation_config.json."""
+"""The chat format of a plain model: its Jinja template, no reasoning, and the sampling of generation_config.json."""
 
 from collections.abc import Sequence
 

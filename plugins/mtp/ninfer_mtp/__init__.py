@@ -1,7 +1,7 @@
-"""Multi-token prediction: one more layer of Qwen's own kind, which its checkpoints include, drafts token by token.
+"""Speculative decoding by multi-token prediction (MTP), with the extra decoder layer that Qwen's checkpoints include.
 
-From the hidden state at position p and the token at p + 1 it predicts the token at p + 2. It has its own KV rows, and
-row p depends on the token at p + 1.
+The layer drafts one token at a time. From the hidden state at position p and the token at p + 1 it predicts the token
+at p + 2. It has its own KV cache, whose row p depends on the token at p + 1.
 """
 
 from ninfer.plugin import (
@@ -30,7 +30,7 @@ from ninfer.plugin import (
 from ninfer_qwen36.model import AttentionMixer, Layer, Qwen
 from ninfer_shortlist import DraftHead
 
-DEFAULT_DRAFTS, MOST_DRAFTS = 3, 7  # each costs a pass of the head, so more pay only while most are kept
+DEFAULT_DRAFTS, MOST_DRAFTS = 3, 7  # each costs a pass of the LM head, so more pay only at a high acceptance rate
 
 
 class Mtp(Drafter):
@@ -46,7 +46,7 @@ class Mtp(Drafter):
         self._head = DraftHead(context)
 
     def observe(self, batch: Batch, features: Features) -> None:
-        """A prompt only has to leave its keys and values."""
+        """Stores the batch's keys and values, which is all that prefill needs."""
         mixer = self._layer.mixer
         assert isinstance(mixer, AttentionMixer)
         normed = self._input(batch, features.hidden).for_matmuls(self._layer.input_norm)
@@ -56,7 +56,7 @@ class Mtp(Drafter):
         if not consumed.wanted_drafts:
             self.observe(consumed, features)
             return
-        # The kept positions are run again from the target's states, which replaces the rows made while drafting.
+        # The accepted positions are run again from the target's hidden states, to replace the KV rows made in drafting.
         hidden = last_rows(consumed, self._forward(consumed, features.hidden), "mtp hidden")
         for step in range(consumed.wanted_drafts):
             batch = draft_batch(consumed, offset=step - 1, width=1)

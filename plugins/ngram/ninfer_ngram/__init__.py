@@ -1,11 +1,11 @@
-"""Copy drafts: where the latest tokens have appeared before, what followed them then is likely to follow now."""
+"""N-gram speculative decoding (prompt lookup): if the latest tokens appeared before, it drafts what followed them."""
 
 from ninfer.plugin import DraftContext, Option, OptionError, Options, Proposer, Specimen, Weights, hookimpl
 from ninfer_ngram.drafter import MAX_MATCH, CopyDrafter
 
 DEFAULT_DRAFTS, MOST_DRAFTS = 15, 63
 
-# Beside a neural drafter a copy replaces good drafts, so it has to be surer than when there is nothing to lose.
+# Beside a draft model a copy replaces good drafts, so it needs a longer match than when it runs alone.
 MIN_MATCH_ALONE, MIN_MATCH_BESIDE = 4, 12
 
 

@@ -1,4 +1,4 @@
-"""Matches each sequence's latest tokens against its history and its listings, on the device."""
+"""The n-gram lookup. On the device, it matches each sequence's latest tokens against its history and its listings."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ MAX_MATCH = 64  # longer matches count as this long
 
 
 class CopyDrafter(Drafter):
-    """Copies from the longest match; of equal ones from the latest, and from the history before a listing."""
+    """Drafts what follows the longest suffix match. On a tie, the history beats a listing, and a later match wins."""
 
     every_round = False
 
@@ -21,7 +21,7 @@ class CopyDrafter(Drafter):
         self._device = context.memory.device
         self._reader = ListingReader(context.vocabulary) if context.vocabulary else None
         self._drafts, self._min_match = context.drafts, min_match
-        # For each slot: a count, then that many tokens of the prompt's listings as they read without line numbers.
+        # Each slot holds a count, then that many tokens: the prompt's file listings without their line numbers.
         self._listings = context.memory.state((1 + context.memory.max_context,), np.int32, cached=False)
 
     def prepare(self, prompt: Sequence[int]) -> np.ndarray:
@@ -39,9 +39,9 @@ class CopyDrafter(Drafter):
             arguments = consumed.spans, *history, self._listings, self._min_match, self._drafts
             self._device.launch(kernel, "copy_drafts", (consumed.sequences,), 1024, *arguments)
         else:
-            self._device.compute(self._define, consumed)
+            self._device.compute(self._reference, consumed)
 
-    def _define(self, consumed: Batch) -> None:
+    def _reference(self, consumed: Batch) -> None:
         for span in consumed.live_spans():
             self._copy(consumed, span)
 
@@ -63,7 +63,7 @@ class CopyDrafter(Drafter):
 
 
 def _longest_match(source: np.ndarray, history: np.ndarray) -> tuple[int, int]:
-    """(length, end) such that source[:end] and the history end in the same `length` tokens, and a token follows."""
+    """Returns (length, end): source[:end] and the history end in the same `length` tokens, and a token follows."""
     ends, best = np.flatnonzero(source[1:] != END) + 1, (0, 0)
     for length in range(1, min(MAX_MATCH, len(history)) + 1):
         ends = ends[ends >= length]

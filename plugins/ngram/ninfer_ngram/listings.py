@@ -1,4 +1,7 @@
-"""Finds files that a tool showed with line numbers. A model that rewrites one leaves the numbers out."""
+"""Finds listings, which are files that a tool showed with line numbers.
+
+A model that rewrites such a file leaves the numbers out, so the n-gram lookup needs the file's tokens without them.
+"""
 
 import itertools
 import re
@@ -8,11 +11,11 @@ import numpy as np
 
 from ninfer.plugin import SegmentCache, Vocabulary
 
-END = -1  # after each listing
+END = -1  # this marker follows each listing
 
-# As in `cat -n` and `grep -n`, and in the file viewers of Claude Code, Codex and opencode.
+# This matches the lines of `cat -n` and `grep -n`, and of the file viewers of Claude Code, Codex and opencode.
 _NUMBERED_LINE = re.compile(r"^ *L?(\d{1,9})([\t→|:])(.*\n?)", re.MULTILINE)
-_PLAIN_START = re.compile(r"[!-/:-KM-~]")  # no numbered line starts so
+_PLAIN_START = re.compile(r"[!-/:-KM-~]")  # no numbered line starts with one of these
 
 _SEEN, _ENDS_LINE, _STARTS_PLAIN = 1, 2, 4  # a token's traits
 _SEGMENT_TOKENS = 256
@@ -20,7 +23,7 @@ _REMEMBERED_BYTES = 32 << 20
 
 
 class ListingReader:
-    """Finds a prompt's listings in segments, of which it decodes only the new ones. Safe to share between threads."""
+    """Finds a prompt's listings. It caches them by segment, so that only new text is decoded. It is thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -28,10 +31,10 @@ class ListingReader:
         self._segments = SegmentCache[bytes](lambda segments: map(self._listed, segments), _REMEMBERED_BYTES)
 
     def read(self, prompt: Sequence[int]) -> np.ndarray:
-        """The tokens of each listing without its numbers, and END after each."""
+        """Returns the tokens of each listing without its numbers, and END after each."""
         ids = np.asarray(prompt, np.int32)
         traits = self._traits_of(ids)
-        # No listing goes on past the start of a line without a number. Each span of positions is cut at its first.
+        # A line without a number ends any listing, so we cut at the first such line in each _SEGMENT_TOKENS positions.
         starts = np.flatnonzero((traits[:-1] & _ENDS_LINE > 0) & (traits[1:] & _STARTS_PLAIN > 0)) + 1
         cuts = starts[np.diff(starts // _SEGMENT_TOKENS, prepend=0) > 0].tolist()
         segments = [ids[start:end].tobytes() for start, end in itertools.pairwise([0, *cuts, len(ids)])]
@@ -53,7 +56,7 @@ class ListingReader:
 
 
 def unnumbered_listings(text: str) -> list[str]:
-    """The text of each run of two or more lines that are numbered one after another."""
+    """Returns the text of each run of two or more lines that are numbered one after another."""
     runs: list[list[re.Match[str]]] = []
     for line in _NUMBERED_LINE.finditer(text):
         last = runs[-1][-1] if runs else None

@@ -1,4 +1,4 @@
-"""NVFP4: 4-bit floats, an 8-bit float scale for each 16 columns, and a scale for the tensor."""
+"""The NVFP4 weight format: FP4 (E2M1) codes, an FP8 (E4M3) scale for each 16 columns, and a per-tensor scale."""
 
 from pathlib import Path
 from types import MappingProxyType
@@ -16,7 +16,10 @@ _BYTE_VALUES = np.stack([np.tile(_NIBBLES, 16), _NIBBLES.repeat(16)], axis=1)  #
 
 
 class Nvfp4(WeightFormat):
-    """Planes: E2M1 "codes", the even column in the low nibble, and E4M3 "scales". Rounds to nearest, with no search."""
+    """The plane "codes" has the even column in the low nibble, and "scales" has the groups' E4M3 scales.
+
+    The quantiser is round-to-nearest (RTN), with no search.
+    """
 
     name = "nvfp4"
     plane_bytes = MappingProxyType({"codes": 64, "scales": 8})
@@ -27,7 +30,7 @@ class Nvfp4(WeightFormat):
     tensor_core_format = "nvfp4"
 
     def row_scales(self, peaks: np.ndarray) -> np.ndarray:
-        """Files store the reciprocal as float32, so that is what is rounded."""
+        """Files store the per-tensor scale's reciprocal as float32, so the reciprocal is what is rounded here too."""
         divisors = _LARGEST_CODE * _LARGEST_SCALE / np.maximum(peaks, np.float32(1e-30))
         return 1 / divisors.astype(np.float64)
 
@@ -47,7 +50,7 @@ class Nvfp4(WeightFormat):
 
 NVFP4 = Nvfp4()
 
-# The layers in which the published Qwen3.6 file keeps a role unquantised.
+# For each weight role, these are the layers that the published Qwen3.6 file keeps unquantised.
 _SENSITIVE = {
     **dict.fromkeys(("attention.query", "attention.key", "attention.gate", "attention.value"), range(24)),
     "attention.output": range(8),
@@ -58,7 +61,7 @@ _VISION = {"patches": "q6", "qkv": "q4", "output": "q5", "up": "q4", "down": "q5
 
 
 class PublishedProfiles:
-    """The formats of the two published NVFP4 files. A model with experts gets NVFP4 for those alone."""
+    """The mixed-precision schemes of the two published NVFP4 files. In an MoE model only the experts get NVFP4."""
 
     name = "nvfp4"
 

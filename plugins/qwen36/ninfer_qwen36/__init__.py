@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3.6: a decoder in which three of four layers are Gated DeltaNet and the fourth is attention."""
+"""Qwen3.5 and Qwen3.6: a hybrid decoder, in which three of four layers are Gated DeltaNet and one is attention."""
 
 from ninfer.plugin import Architecture, Preset, Specimen, Template, WeightLoader, hookimpl
 from ninfer_qwen36.architecture import QwenArchitecture

@@ -21,7 +21,10 @@ _SIZES = {
 
 @attrs.frozen
 class QwenArchitecture:
-    """Each generation's chat template has an option that the one before lacks, and in a folder nothing else tells."""
+    """One generation of Qwen.
+
+    In a Hugging Face folder only the chat template tells them apart: each has an option that the one before lacks.
+    """
 
     name: str
     generation: int

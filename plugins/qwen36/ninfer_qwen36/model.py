@@ -24,12 +24,12 @@ from ninfer_qwen36.gdn.op import DeltaRule
 from ninfer_qwen36.gdn.spec import HEAD, TAPS
 from ninfer_qwen36.moe import MixtureOfExperts
 
-# Where the text model lies: in Qwen's files, in text-only exports, and in some fine-tunes.
+# The text model's tensors have one of these prefixes: in Qwen's files, in text-only exports, and in some fine-tunes.
 TEXT_PREFIXES = ("model.language_model", "model", "model.language_model.language_model.language_model")
 
 
 class AttentionMixer:
-    """Attention whose output is gated by a second half of the query projection."""
+    """Gated grouped-query attention, with QK norms and M-RoPE. The query projection's second half gives the gate."""
 
     def __init__(self, config: Config, weights: Weights, memory: SequenceMemory, prefix: str) -> None:
         hidden, head_dim = config.hidden, config.head_dim
@@ -60,7 +60,7 @@ class AttentionMixer:
 
 
 class DeltaMixer:
-    """Gated DeltaNet."""
+    """Gated DeltaNet, a linear attention with a recurrent state, between its input and output projections."""
 
     def __init__(self, config: Config, weights: Weights, memory: SequenceMemory, prefix: str) -> None:
         hidden, heads = config.hidden, config.gdn_value_heads
@@ -93,6 +93,8 @@ class DeltaMixer:
 
 
 class Layer:
+    """A pre-norm decoder layer: RMSNorm and a token mixer, then RMSNorm and a SwiGLU MLP or an MoE block."""
+
     def __init__(self, config: Config, weights: Weights, memory: SequenceMemory, prefix: str, attends: bool) -> None:
         self.input_norm, self.mlp_norm = (
             weights.norm(f"{prefix}.{name}.weight", config.hidden, config.epsilon, plus_one=True)

@@ -1,4 +1,4 @@
-"""The mixture of experts that replaces the MLP in 35B-A3B: a few routed experts, and a shared one with a gate."""
+"""The mixture of experts (MoE) that replaces the MLP in 35B-A3B: top-k routed experts, and a gated shared expert."""
 
 from pathlib import Path
 
@@ -57,13 +57,13 @@ class MixtureOfExperts:
             device.launch(kernel, "route", (batch.tokens,), 32, *arguments)
         else:
             device.compute(self._route, batch, logits, choices, weights, shared_weights)
-        # The weighted outputs in order of rank, and the shared expert's last.
+        # `terms` holds the routed experts' weighted outputs in order of rank, and then the shared expert's.
         dtype = device.activation_dtype if batch.bulk else np.float32
         terms = device.scratch("expert terms", (batch.tokens, per_token + 1, self._hidden), dtype)
         shared = SharedExpert(self._shared.gate_up, self._shared.down, shared_weights)
         expert_mlps(batch, x, choices, weights, self._gate_up, self._down, terms, shared)
         if not device.native:
-            return Projection(terms)  # which the next norm adds up
+            return Projection(terms)  # the next norm adds them up, as it does split-K partial sums
         total = device.scratch("mixed", (batch.tokens, self._hidden), np.float32)  # kernels in C take one term
         device.compute(_add_up, terms, total)
         return Projection.of(total)
@@ -71,7 +71,7 @@ class MixtureOfExperts:
     def _route(
         self, batch: Batch, logits: Projection, choices: Tensor, weights: Tensor, shared_weights: Tensor
     ) -> None:
-        """A token gets its best experts, the lower index on a tie, weighted by the softmax over just those."""
+        """The reference top-k router. The lower index wins a tie, and the weights are a softmax over the chosen k."""
         scores = logits.values("moe.router")
         best = np.argsort(-scores, axis=1, kind="stable")[:, : self._experts.per_token]
         chosen = np.take_along_axis(scores, best, axis=1)

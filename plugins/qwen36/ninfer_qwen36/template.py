@@ -1,4 +1,4 @@
-"""How Qwen3.5 and its successors chat: ChatML turns, reasoning in <think> tags, and Qwen's advised sampling."""
+"""The chat format of Qwen3.5 and later: ChatML turns, reasoning in <think> tags, and Qwen's recommended sampling."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ class QwenTemplate:
     turn_openers: tuple[str, ...] = ("<|im_start|>",)
 
     def render(self, jinja: JinjaTemplate, conversation: Conversation, settings: Settings) -> str:
-        """Also serves the histories that agents send and Qwen's template refuses."""
+        """Renders the prompt, even for the histories that agents send and Qwen's own template refuses."""
         messages = [attrs.evolve(m, role="system") if m.role == "developer" else m for m in conversation.messages]
         # The template opens a turn of tool results only after some other message.
         starts_with_result = messages[0].role == "tool"

@@ -16,7 +16,7 @@ from ninfer.testing.devices import open_runner, open_runtime, relative_error
 from ninfer.testing.runs import logits_along, run_round, start_in_slot_0
 
 PLACEHOLDERS, STOP = (2212, 2213), frozenset({2202})
-SEEING = {"vision": True, "max_media_tokens": 256, "max_context": 256, "prefill_chunk": 128}
+WITH_VISION = {"vision": True, "max_media_tokens": 256, "max_context": 256, "prefill_chunk": 128}
 
 
 @attrs.frozen
@@ -72,7 +72,7 @@ def test_patches(cases):
 
 @pytest.mark.parametrize("model", ["tiny-dense", "tiny-moe"])
 def test_embeddings_positions_and_logits(fast_kind, model, test_data):
-    with open_runner(fast_kind, test_data / "models" / model, **SEEING) as runner:
+    with open_runner(fast_kind, test_data / "models" / model, **WITH_VISION) as runner:
         for name, case in read_cases(test_data, model).items():
             job, arrays, output = case.job, case.arrays, case.facts["output_ids"]
             positions = runner.loaded_model.media.encoder.positions(job.media)
@@ -97,7 +97,7 @@ def drafter(spec, tiny_dense):
 @pytest.mark.parametrize(("spec", "drafts"), [("mtp", 3), ("dflash", 7), ("dflash2", 7)])
 def test_drafters_see_as_their_references_do(fast_kind, spec, drafts, cases, tiny_dense, monkeypatch):
     case, seen, name = cases["image_wide"], draft_logits(monkeypatch), f"{spec}_k{drafts}"
-    options = drafter(spec, tiny_dense) | SEEING
+    options = drafter(spec, tiny_dense) | WITH_VISION
     with open_runner(fast_kind, tiny_dense, draft_tokens=drafts, no_cuda_graph=True, **options) as runner:
         start_in_slot_0(runner, case.job, 256, 50)
         for expected in case.facts["drafts"][name][:2]:
@@ -111,7 +111,7 @@ def test_drafters_see_as_their_references_do(fast_kind, spec, drafts, cases, tin
     ("spec", "codec"), [(None, "bf16"), ("mtp", "int8"), ("dflash", "bf16"), ("dflash2", "k8v4"), ("ngram", "bf16")]
 )
 def test_greedy_generation_in_one_batch_with_text(fast_kind, spec, codec, cases, golden, tiny_dense):
-    options = (drafter(spec, tiny_dense) if spec else {}) | SEEING | {"max_concurrency": 4, "kv_capacity": 1024}
+    options = (drafter(spec, tiny_dense) if spec else {}) | WITH_VISION | {"max_concurrency": 4, "kv_capacity": 1024}
     text = golden["count"]
     chosen = [cases["image_square"], cases["video_mp4"]] if fast_kind == "cpu" else cases.values()  # NumPy is slow
     jobs = [Job(prompt=tuple(text["prompt_ids"]), stop_tokens=STOP, max_new=12), *(case.job for case in chosen)]
@@ -123,6 +123,6 @@ def test_greedy_generation_in_one_batch_with_text(fast_kind, spec, codec, cases,
 @pytest.mark.parametrize("scheme", [[], ["--weights", "groupwise-int"]], ids=["as stored", "quantised"])
 def test_a_ninfer_file_sees(fast_kind, scheme, cases, tiny_dense, tmp_path):
     assert main(["convert", str(tiny_dense), str(tmp_path / "model.ninfer"), "--log-level", "error", *scheme]) == 0
-    with open_runtime(fast_kind, tmp_path / "model.ninfer", **SEEING) as runtime:
+    with open_runtime(fast_kind, tmp_path / "model.ninfer", **WITH_VISION) as runtime:
         for case in (cases["image_square"], cases["video_mp4"]):
             assert outcome(runtime.submit(case.job)).tokens == case.facts["output_ids"]

@@ -1,4 +1,4 @@
-"""Qwen3.8 chats as 3.6 does. Its efforts, and its habit of keeping past reasoning, are in its own Jinja file."""
+"""Qwen3.8 has the chat format of 3.6. Its own Jinja template adds reasoning efforts, and keeps past reasoning."""
 
 from ninfer.plugin import Template
 from ninfer_qwen36.template import QwenTemplate

@@ -1,4 +1,4 @@
-"""The output head that neural drafters borrow: the model's own, or with --lm-head-draft a smaller 4-bit one."""
+"""The LM head of draft models: the target's own, or with --lm-head-draft a 4-bit one over a pruned vocabulary."""
 
 import numpy as np
 
@@ -16,23 +16,23 @@ from ninfer.plugin import (
 )
 from ninfer_groupwise_int.formats import Q4
 
-_SHARE = 131072 / 248320  # of the vocabulary; as in the published files
+_KEPT_FRACTION = 131072 / 248320  # of the vocabulary, as in the published files
 _STORED_IDS = "draft_head.token_ids"
 
 
 def shortlist(vocabulary_rows: int, added_ids: frozenset[int]) -> np.ndarray:
-    """Rising token ids: every added token, and the lowest ids for the rest.
+    """Returns the draft vocabulary as ascending token ids: every added token, and the lowest ids for the rest.
 
     A BPE vocabulary is numbered in the order of its merges, which is the order of falling frequency in the text that
     it was learnt from. Added tokens come last whatever their use, and every turn and tool call needs them.
     """
     added = np.array(sorted(token for token in added_ids if token < vocabulary_rows), np.int32)
     others = np.setdiff1d(np.arange(vocabulary_rows, dtype=np.int32), added)
-    return np.sort(np.concatenate([added, others])[: round(vocabulary_rows * _SHARE)])
+    return np.sort(np.concatenate([added, others])[: round(vocabulary_rows * _KEPT_FRACTION)])
 
 
 def _stored_ids(context: DraftContext) -> np.ndarray:
-    """The shortlist that came with the model, in its own order."""
+    """Returns the shortlist that came with the model, in its own order."""
     checkpoint, rows = context.weights.checkpoint, context.target.stored_head.stored.shape[0]
     stored = checkpoint.tensors[_STORED_IDS]
     if stored.format == "int32" and stored.shape[0] <= rows:
@@ -65,7 +65,7 @@ class DraftHead:
         return linear(batch, hidden, self._matrix)
 
     def scores(self, batch: Batch, hidden: Tensor, shift: int) -> Scores:
-        """For the tokens `shift` places after the batch's positions, with each request's bias and penalties."""
+        """Scores the tokens `shift` places after the batch's positions, with each request's bias and penalties."""
         return score(batch, self.logits(batch, hidden), self._token_limit, shift=shift, ids=self._ids)
 
 

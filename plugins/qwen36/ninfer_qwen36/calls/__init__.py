@@ -1,4 +1,6 @@
-"""Qwen's tool calls. They only resemble XML: nothing is escaped, and a value's type comes from the tool's schema.
+"""The streaming tool-call parser for Qwen's XML-like format, and the grammar for constrained decoding of it.
+
+The format only resembles XML: nothing is escaped, and a value's type comes from the tool's schema.
 
 <tool_call>
 <function=NAME>

@@ -1,4 +1,4 @@
-"""Writes a call's values, as they arrive, into the JSON text of its arguments. What is written is never taken back."""
+"""Streams a call's values as deltas of the JSON text of its arguments. A delta is never taken back."""
 
 import json
 import math
@@ -17,7 +17,7 @@ _OPENERS = {"[": "array", "{": "object"}
 
 
 class JsonArguments:
-    """Each method returns the next piece of the JSON object. Of a key that is written twice, the last value counts."""
+    """Builds the arguments object. Each method returns the next delta. If a key is repeated, its last value counts."""
 
     def __init__(self, tool: Tool, strict: bool) -> None:
         """`strict` says that the tool's grammar shaped the values."""
@@ -74,7 +74,7 @@ class JsonArguments:
         return last + self._json.closing() + self._member(self._key, self._whole_value() or "null")
 
     def add(self, members: Mapping[str, Any]) -> str:
-        """Arguments that the model wrote as JSON."""
+        """Adds arguments that the model wrote as JSON."""
         return "".join(self._member(key, to_json(value)) for key, value in members.items())
 
     def end(self) -> str:
@@ -95,7 +95,7 @@ class JsonArguments:
         return len(start) <= _HELD_JSON_CHARACTERS or _OPENERS.get(start[0]) in self._preferred or self._strict
 
     def _whole_value(self) -> str | None:
-        """The JSON for a value that is not known to be JSON already. None leaves the parameter out."""
+        """Returns the JSON for a value that is not known to be JSON already. None leaves the parameter out."""
         word = self._text.strip()
         if not self._json:
             return self._other_type(word) or to_json(self._text)
@@ -108,7 +108,7 @@ class JsonArguments:
         return to_json(value if json_type(value) in self._types and not rest.strip() else self._text)
 
     def _other_type(self, word: str) -> str | None:
-        """The JSON for a value that may be a string, if it is better read as something else."""
+        """Returns the JSON for a value that may be a string, if it is better read as something else."""
         reader = JsonPrefix(repairs=False)
         if not (self._preferred and reader.feed(word + " ") and reader.whole):
             return None

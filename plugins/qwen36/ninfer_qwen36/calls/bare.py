@@ -1,4 +1,4 @@
-"""What a strict tool's parameter may be, if it may be a string. Qwen is trained to write a string without quotes."""
+"""Analyses the schema of a strict tool's parameter that may be a string. Qwen writes strings bare, without quotes."""
 
 import math
 import operator
@@ -23,7 +23,7 @@ _NUMBER_TESTS: dict[str, Callable[[float, float], bool]] = {
 
 @attrs.frozen
 class Branch:
-    """One way to satisfy a schema: by satisfying all of these, without what they refer to or combine."""
+    """One alternative of a schema. A value must satisfy all of `schemas`, whose $ref and combinators are expanded."""
 
     schemas: Sequence[Mapping[str, Any]]
 
@@ -32,7 +32,7 @@ class Branch:
 
     @property
     def values(self) -> list[Any] | None:
-        """All that it allows, if it lists them."""
+        """The allowed values, if `enum` or `const` lists them."""
         lists = [*map(listed, self.given("enum")), *([value] for value in self.given("const"))]
         return [value for value in lists[0] if all(_is_among(value, each) for each in lists)] if lists else None
 
@@ -49,7 +49,7 @@ class Branch:
 
     @property
     def regexes(self) -> list[str | None]:
-        """For its strings. None stands for a pattern that only JSON's quotes can enforce."""
+        """The regexes that its strings must match. None stands for a pattern that only JSON's quotes can enforce."""
         formats = [regex for name, regex in FORMATS.items() if name in self.given("format")]
         return [*(whole_match(each) if isinstance(each, str) else None for each in self.given("pattern")), *formats]
 
@@ -71,13 +71,16 @@ class Branch:
 
 @attrs.frozen
 class Bare:
-    """The grammar and the reader both follow this. Text that is JSON of another allowed type is that value."""
+    """The values that a bare parameter may take, which the grammar and the parser both follow.
+
+    Text that is valid JSON of another allowed type is read as that value, and not as a string.
+    """
 
     branches: Sequence[Branch]
 
     @classmethod
     def of(cls, parameters: Parameters, key: str) -> "Bare | None":
-        """None means that the value is written as JSON, which can express any schema."""
+        """Returns None if the value must be written as JSON, which can express any schema."""
         branches = [Branch(schemas) for schemas in parameters.alternatives(parameters.schema(key)) or ()]
         bare = cls(branches)
         return bare if all(map(_is_understood, branches)) and bare.strings else None
@@ -99,7 +102,7 @@ class Bare:
         return any(branch.takes_any(kind) for branch in self.branches)
 
     def takes(self, value: Any) -> bool:
-        """For a value that is no string. What is inside an array or an object is the grammar's to check."""
+        """Whether it allows this value, which is not a string. The grammar checks inside an array or an object."""
         if isinstance(value, list | dict):
             return json_type(value) in self.other_types
         return value not in (math.inf, -math.inf) and any(branch.takes_scalar(value) for branch in self.branches)

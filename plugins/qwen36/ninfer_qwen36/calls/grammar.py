@@ -1,4 +1,4 @@
-"""The grammar of calls: their framing always, and a strict tool's arguments too."""
+"""The llguidance grammar for constrained decoding of tool calls: their tags always, and a strict tool's arguments."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _TAG_STARTS = (tags.PARAMETER_START, tags.PARAMETER_END, tags.FUNCTION_END)
 
 
 class CallGrammar:
-    """Each method returns an expression. Every tag is a line, with the newline before it."""
+    """Each method returns a Lark expression. Every tag is a whole line, together with the newline before it."""
 
     def __init__(self, grammar: Grammar, tools: Sequence[Tool]) -> None:
         self._grammar, self._tools, self._lines = grammar, tools, Lines(grammar)
@@ -34,7 +34,7 @@ class CallGrammar:
         return self._grammar.rule(f"{self._start} {self._function()}")
 
     def reply(self, parallel: bool, any_name: bool) -> str:
-        """Text and calls. A line that opens a tool's function starts a call too, as the model may drop its token."""
+        """Allows text and calls. A `<function=…>` line starts a call too, as the model may drop `<tool_call>`."""
         grammar, lines = self._grammar, self._lines
         heads, head_lines = list(map(grammar.literal, self._heads)), list(map(lines.exactly, self._heads))
         call = f"{self.call()} | {self._function()}"
@@ -72,7 +72,7 @@ class CallGrammar:
         return self._grammar.rule(f"({parameter} {self._closer})* ({parameter})?")
 
     def _strict_arguments(self, tool: Tool) -> str:
-        """The declared parameters in any order, and others only if the schema invites them."""
+        """Allows the declared parameters in any order, and others only if the schema invites them."""
         parameters, origin = Parameters(tool), f"the schema of the strict tool {tool.name}"
         schema = parameters.followed(tool.parameters)
         declared = _declared(schema, origin)
@@ -90,7 +90,7 @@ class CallGrammar:
         return self._grammar.any_order(required, optional, repeated)
 
     def _value(self, tool: Tool, parameters: Parameters, key: str, origin: str) -> str:
-        """From the end of its opener to the end of its closer."""
+        """Matches one parameter, from the end of its opener to the end of its closer."""
         grammar, schema = self._grammar, parameters.schema(key)
 
         def as_json(schema: Any) -> str:
@@ -147,7 +147,7 @@ def _count(branch: Branch) -> str:
 
 
 def _declared(schema: Any, origin: str) -> dict[str, bool]:
-    """Each parameter's key, and whether it is required."""
+    """Returns each parameter's key, and whether it is required."""
 
     def refusal(reason: str, problem: str) -> ConstraintError:
         return ConstraintError(f"{origin} cannot be enforced: {reason}", "json_schema", problem)
@@ -167,7 +167,7 @@ def _declared(schema: Any, origin: str) -> dict[str, bool]:
 
 
 def _standalone(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A parameter's schema, with the tool's whole one beside it if it refers to that."""
+    """Returns a parameter's schema as a document of its own. If it uses $ref, the tool's whole schema is embedded."""
     if '"$ref"' not in json.dumps(schema):
         return {"allOf": [schema]}
     return {"allOf": [_rebased(schema)], "$defs": {"arguments": _rebased(root)}}

@@ -1,4 +1,4 @@
-"""Calls in the form that Qwen3 and earlier models wrote: {"name": ..., "arguments": {...}}."""
+"""Reads Hermes-style calls, which Qwen3 and earlier models wrote: {"name": ..., "arguments": {...}}."""
 
 import re
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 _NAME_KEYS = ("name", "function", "tool", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
 _BRACKET = re.compile("<")
-_MAX_ATTEMPTS = 64  # each reads the text from its start
+_MAX_ATTEMPTS = 64  # each attempt parses the text again from its start
 
 
 def read_json(source: Source, start: int) -> Reading[tuple[list[Any], int]]:
-    """The values that follow one another from `start`, and their end. A tag inside a string does not end them."""
+    """Returns the consecutive JSON values at `start`, and their end. A tag inside a string does not end them."""
     at = start
     for _ in range(_MAX_ATTEMPTS):
         while not source.is_end(at := (yield from source.find(_BRACKET, at))):
@@ -36,14 +36,14 @@ def read_json(source: Source, start: int) -> Reading[tuple[list[Any], int]]:
 
 
 def as_calls(values: list[Any], tools: Mapping[str, Tool]) -> list[Call]:
-    """The calls that the values are, or none unless all of them are."""
+    """Converts the values to calls. If any of them is not a call, the list is empty."""
     entries = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
     calls = [call for entry in entries if (call := _as_call(entry, tools))]
     return calls if len(calls) == len(entries) else []
 
 
 def offered_name(name: str, tools: Mapping[str, Tool]) -> str:
-    """The name, less the "functions." that some chat formats put before it, and the end of `name()` or `<name/>`."""
+    """Removes the "functions." that some chat formats put before a name, and the end of `name()` or `<name/>`."""
     return name if name in tools else name.removeprefix("functions.").removesuffix("()").removesuffix("/")
 
 

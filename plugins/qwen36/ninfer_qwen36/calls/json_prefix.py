@@ -1,4 +1,4 @@
-"""Checks JSON as it is written, so that it can be passed on before it is whole."""
+"""An incremental JSON validator, so that a value can be streamed before it is complete."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-# What may come next, and the least that would have to be written there.
+# For each thing that may be expected next, this is the shortest text that would complete the JSON there.
 _FILLERS = {"value": "null", "first value": "", "key": '"": null', "first key": "", "colon": ": null", "comma": ""}
 
 
@@ -30,7 +30,7 @@ class JsonPrefix:
 
     @property
     def whole(self) -> bool:
-        """A number or a word is only read once something follows it."""
+        """Whether the value is complete. A number or a word is only read once something follows it."""
         return self.lacks_only_brackets and not self._closers
 
     @property
@@ -38,7 +38,7 @@ class JsonPrefix:
         return not (self._broken or self._held or self._in_string) and self._expected == "comma"
 
     def feed(self, text: str) -> str:
-        """The text that is now known to be sound. After a fault there is never any more."""
+        """Returns the text that is now known to be valid. After a syntax error it never returns any more."""
         if self._broken:
             return ""
         text, at = self._held + text, 0

@@ -13,7 +13,7 @@ _QUOTED_CONTROLS = (tags.CALL_START, "<think>", "</think>", "<tool_response>", "
 
 
 class Lines:
-    """Each method returns an expression."""
+    """Each method returns a Lark expression."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
@@ -24,15 +24,15 @@ class Lines:
         return self._grammar.literal(f"\n{line}")
 
     def rest(self, barred: Iterable[str] = ()) -> str:
-        """The rest of a line, which is not empty. `barred` are expressions for lexemes that hold a "<"."""
+        """Matches the non-empty rest of a line, except for the `barred` lexemes, which must each hold a "<"."""
         return self._lexeme("", "", barred)
 
     def full(self, barred: Iterable[str] = (), not_first: str = "") -> str:
-        """A line that is not empty. `not_first` is the inside of a regex class."""
+        """Matches a non-empty line that does not start with `not_first`, which is the inside of a regex class."""
         return self._lexeme(r"\n", not_first, barred)
 
     def value(self, keys: Iterable[str], may_be_empty: bool = True, not_first: str = "") -> str:
-        """Any string, as `ValueReader.read_constrained` reads it. The opener of one of `keys` would end it.
+        """Matches any string, as `ValueReader.read_constrained` reads it. The opener of one of `keys` would end it.
 
         It may quote a closer that plain text follows, and a whole function, from its opener's line to its closer's.
         """

@@ -17,7 +17,7 @@ _AFTER_STRING = re.compile(r"\s*(?:[,:\])}]|\Z)|\s+[\"']")
 
 
 def read_literal(text: str) -> tuple[Any, str]:
-    """The first value, and the text after it. Raises ValueError if there is none.
+    """Returns the first value, and the text after it. Raises ValueError if there is none.
 
     It forgives single quotes, Python's words and tuples, bare keys, trailing commas, raw newlines, unknown escapes,
     unescaped quotes inside a string, and brackets that are still open at the end. It never closes a string.
@@ -27,7 +27,7 @@ def read_literal(text: str) -> tuple[Any, str]:
 
 
 def to_json(value: Any) -> str:
-    """JSON that can be encoded as UTF-8, in which half of a surrogate pair stays an escape."""
+    """Returns JSON that can be encoded as UTF-8: a lone surrogate stays an escape."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 

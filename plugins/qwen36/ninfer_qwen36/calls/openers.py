@@ -32,7 +32,7 @@ class Keys:
 
 
 def parameter_opener(source: Source, at: int, keys: Keys) -> Reading[Tag | None]:
-    """The opener here in any spelling, including those that count only where a parameter is expected."""
+    """Returns the opener at `at`, in any spelling, including those that count only where a parameter is expected."""
     if (yield from source.has(at, "parameter=")):
         end = yield from source.find(_LINE_OR_TAG_END, at)
         bare = _BARE_OPENER.match(source.text, at, end + 1)

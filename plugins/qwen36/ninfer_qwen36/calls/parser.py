@@ -1,4 +1,4 @@
-"""Finds the calls in a reply, among its reasoning and its text."""
+"""The reasoning and tool-call parser: it splits a streamed reply into reasoning, text and calls."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from ninfer_qwen36.calls.scanner import Prose, Scanner
 
 
 class QwenParser(MarkupParser):
-    """What turns out not to be a call is passed on as written.
+    """Markup that turns out not to be a call is passed on as text, exactly as it was written.
 
     Calls inside the reasoning are only thoughts, unless nothing follows them: no more reasoning, and no answer.
     """
@@ -18,7 +18,7 @@ class QwenParser(MarkupParser):
         self._tools = {tool.name: tool for tool in tools}
         self._answer = Scanner(self._tools, constrained)
         self._reasoning = Scanner(self._tools, constrained=False)
-        self._reasoning_passed = 0  # characters
+        self._reasoning_passed = 0  # how many characters of the reasoning have been emitted
         self._thought: list[Piece] = []  # the calls that the reasoning ends with so far
 
     @property
@@ -72,7 +72,7 @@ class QwenParser(MarkupParser):
         return pieces
 
     def _end_reasoning(self, stopped: bool) -> list[Piece]:
-        """Keeps the thought only if it could be delivered: it is whole, and no grammar should have checked it."""
+        """Holds the reasoning's last calls back only if they are complete and no grammar should have checked them."""
         pieces = self._from_reasoning(self._reasoning.finish(stopped))
         is_whole = self._thought and isinstance(self._thought[-1], CallEnd) and self._reasoning.last_call_closed
         if is_whole and stopped and (not self.constrained or self._needs_no_grammar()):
@@ -89,7 +89,7 @@ class QwenParser(MarkupParser):
         return super().text(text)
 
     def _drop_thought(self) -> list[Piece]:
-        """An answer follows, so the calls that ended the reasoning are part of it."""
+        """Emits the calls that ended the reasoning as reasoning text, because an answer follows them."""
         if not self._thought:
             return []
         self._thought = []

@@ -1,4 +1,4 @@
-"""A string schema's `pattern` and `format`, as regexes that match the whole of a bare value."""
+"""Translates a string schema's `pattern` and `format` into regexes that match the whole of a bare value."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -38,7 +38,7 @@ FORMATS = {
 
 
 def whole_match(pattern: str) -> str | None:
-    """A regex with no anchors for the texts in which `pattern` is found. None if it has an anchor in mid-pattern."""
+    """Returns an anchor-free regex for the texts that contain `pattern`, or None if it has an anchor in its middle."""
     flags = found[0] if (found := _FLAGS.match(pattern)) else ""
     pattern = re.sub(r"(?s)\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), pattern[len(flags) :])
     pieces = _PIECE.findall(pattern)
@@ -47,9 +47,9 @@ def whole_match(pattern: str) -> str | None:
 
 
 def line_without(prefixes: Collection[str]) -> str:
-    """A regex for a line that starts with none of these, which hold no metacharacters.
+    """Returns a regex for a line that starts with none of `prefixes`, which must hold no metacharacters.
 
-    With llguidance's own negation, a string's every remaining length is searched to see that a prefix is a dead end.
+    llguidance's own negation is too slow here: it searches every remaining length to see that a prefix is a dead end.
     """
     firsts = sorted({prefix[0] for prefix in prefixes})
     rests = {first: [prefix[1:] for prefix in prefixes if prefix[0] == first] for first in firsts}
@@ -58,7 +58,7 @@ def line_without(prefixes: Collection[str]) -> str:
 
 
 def _unanchored(pieces: list[str], before: str, after: str) -> str | None:
-    """`before` and `after` are what may lie around a match."""
+    """Removes the anchors. `before` and `after` are regexes for what may lie around a match that has none."""
     regexes: list[str | None] = []
     for branch in _branches(pieces):
         head, tail = before, after
@@ -86,7 +86,7 @@ def _branches(pieces: list[str]) -> list[list[str]]:
 
 
 def _depths(pieces: list[str]) -> Iterator[int]:
-    """How many groups are open after each piece."""
+    """Yields how many groups are open after each piece."""
     depth = 0
     for piece in pieces:
         depth += (piece[0] == "(") - (piece == ")")

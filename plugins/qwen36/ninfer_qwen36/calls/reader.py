@@ -26,7 +26,7 @@ _HEAD_WORDS = re.compile(r"(?i)function\w*|name|tool\w*|call|arguments|parameter
 
 
 class CallReader:
-    """Sends nothing until the text is sure to be a call."""
+    """Streams one call's name and arguments to `send`. It sends nothing until the text is sure to be a call."""
 
     def __init__(self, source: Source, tools: Mapping[str, Tool], constrained: bool, send: Callable[[Piece], None]):
         self.closed = False  # the model wrote a tag that ends the call or its last value
@@ -84,7 +84,7 @@ class CallReader:
         return at
 
     def _read_loose_head(self, at: int) -> Reading[int | None]:
-        """A line that holds a tool's name among scraps of markup, such as `function=edit>`, `<edit>` or `edit`."""
+        """Reads a call whose first line has the tool's name among scraps: `function=edit>`, `<edit>` or `edit`."""
         source = self._source
         end = yield from source.find(_LINE_END, at, at + MAX_TAG_CHARACTERS)
         line = source.text[at:end].partition(PARAMETER_START)[0].partition(CALL_END)[0]
@@ -195,7 +195,7 @@ class CallReader:
                 return len(source.text)
 
     def _read_untagged(self, at: int) -> Reading[int | None]:
-        """Arguments as JSON, a value that lacks its opener, or prose. None if no more of the call follows."""
+        """Reads JSON arguments, a value that lacks its opener, or prose. Returns None if the call has no more."""
         source = self._source
         start = (yield from source.skip_space(at + len(_ARGUMENTS))) if (yield from source.has(at, _ARGUMENTS)) else at
         if source.text.startswith("{", start) and not (self._given or self._tool.custom):
@@ -248,7 +248,7 @@ class CallReader:
         return end
 
     def _tool_named(self, name: str) -> Tool:
-        """One that was not offered has no schema. The client can answer its call with an error, and go on."""
+        """A tool that was not offered has no schema. The client can answer its call with an error, and go on."""
         return self._tools.get(name) or Tool({"function": {"name": name}})
 
     def _start(self, tool: Tool) -> None:

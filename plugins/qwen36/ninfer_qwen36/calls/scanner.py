@@ -18,7 +18,7 @@ _FENCE_LINE = re.compile(r"(?m)^\s*(```|~~~)")
 
 @attrs.frozen
 class Prose:
-    """Text that is no call. What was found before it ends at or before `end`."""
+    """Text that is not part of a call. It, and everything that was found before it, ends at or before `end`."""
 
     text: str
     end: int
@@ -32,8 +32,8 @@ class Scanner:
         self.last_call_closed = False
         self._tools, self._constrained = tools, constrained
         self._found: list[Prose | Piece] = []
-        self._passed = 0  # all before this has been given out
-        self._gap: str | None = None  # after calls: the white space before them, which parts the prose around them
+        self._passed = 0  # the text before this offset has been emitted
+        self._gap: str | None = None  # after calls: the white space before them, to separate the prose around them
         self._code = _MarkdownCode()
         self._reading = self._scan()
         self.in_call = False
@@ -68,7 +68,7 @@ class Scanner:
             self._found.append(Prose(source.text[self._passed :], len(source.text)))
 
     def _try_call(self, start: int) -> Reading[int | None]:
-        """Gives out the call that starts here, if one does, and returns where to read on."""
+        """Emits the call that starts here, if one does, and returns where to read on."""
         source = self.source
         tag = yield from source.tag(start)
         on_own_line = source.starts_line(start) or self._gap is not None
@@ -101,7 +101,7 @@ class Scanner:
         return end
 
     def _quoted_to(self, start: int, end: int, reader: CallReader, code: "_MarkdownCode") -> Reading[int | None]:
-        """For a call in open code: where to read on if the code closes around it, or None if it never does."""
+        """Returns where to read on if the open Markdown code closes around this call, or None if it never does."""
         source, call = self.source, self.source.text[start:end]
         if not code.fences:
             line_end = yield from source.find(_LINE_END, end)
@@ -129,7 +129,7 @@ class Scanner:
         return None if source.stopped else at
 
     def _pass_on(self, end: int) -> None:
-        """Gives out the prose up to `end`, but for the white space at its end, which may lead to a call."""
+        """Emits the prose up to `end`, except for the white space at its end, which may lead to a call."""
         text = self.source.text[self._passed : end].rstrip()
         if not text:
             return
@@ -142,7 +142,7 @@ class Scanner:
 
 @attrs.frozen
 class _MarkdownCode:
-    """The fenced blocks that are open at some point of a text, and its line so far.
+    """The fenced blocks that are open at some point of a text, and the current line up to that point.
 
     Unlike in CommonMark, blocks nest and a fence may end a line of text, as models write them so.
     """

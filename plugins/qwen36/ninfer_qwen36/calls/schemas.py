@@ -1,4 +1,4 @@
-"""What a tool's JSON schema says about how each of its parameters is written."""
+"""Reads the names and types of a tool's parameters from its JSON schema."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from ninfer.plugin import Tool
 
-# The keywords that bar values, by the type that they bear on. Any other is an annotation.
+# These are the validation keywords, by the type that they apply to. Any other keyword is an annotation.
 KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -35,7 +35,7 @@ class _Choice(list[Any]):
 
 
 class Parameters:
-    """A tool's parameters. A schema of any shape can be read; what makes no sense says nothing."""
+    """A tool's parameters. A schema of any shape can be read; its malformed parts are ignored."""
 
     def __init__(self, tool: Tool) -> None:
         self._root = tool.parameters
@@ -53,7 +53,7 @@ class Parameters:
         return next((other for other in others if isinstance(other, Mapping)), {})
 
     def types(self, key: str) -> frozenset[str]:
-        """The JSON types that the parameter declares. With number comes integer."""
+        """Returns the JSON types that the parameter declares. The type number includes integer."""
         found: set[str] = set()
         for each in self._branches(self.schema(key)):
             values = [each["const"]] if "const" in each else each.get("enum")
@@ -69,7 +69,7 @@ class Parameters:
         return all(each.keys() & _STRING_LIMITS for each in branches if "string" in listed(each.get("type")))
 
     def alternatives(self, schema: Any) -> list[list[Mapping[str, Any]]] | None:
-        """The schema in disjunctive normal form, with oneOf read as anyOf. None if it is malformed or too large."""
+        """Returns the disjunctive normal form, with oneOf read as anyOf, or None for a malformed or huge schema."""
         done: list[list[Mapping[str, Any]]] = []
         pending: list[tuple[list[Mapping[str, Any]], list[Any]]] = [([], [schema])]  # what is taken, and what is left
         for _ in range(_MAX_STEPS):
@@ -91,7 +91,7 @@ class Parameters:
         return None
 
     def followed(self, schema: Any) -> Any:
-        """What a schema stands for, if it is nothing but a reference."""
+        """Resolves a schema that is nothing but a $ref, and returns any other unchanged."""
         for _ in range(_MAX_BRANCHES):
             if _keywords(schema) != {"$ref"} or (target := self._target(schema["$ref"])) is None:
                 break
@@ -99,7 +99,7 @@ class Parameters:
         return schema
 
     def _branches(self, schema: Any) -> list[Mapping[str, Any]]:
-        """The schema, and all that it refers to or combines."""
+        """Returns the schema, and all that it refers to or combines."""
         found = [schema] if isinstance(schema, Mapping) else []
         for each in found:
             if len(found) >= _MAX_BRANCHES:

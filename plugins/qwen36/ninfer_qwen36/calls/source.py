@@ -1,4 +1,4 @@
-"""A growing text, read by coroutines that wait for as much of it as each decision needs.
+"""The streaming parser's input buffer. Coroutines read it, and wait for as much text as each decision needs.
 
 No decision is taken on part of what it depends on, so how the text was cut into tokens changes nothing.
 """
@@ -18,7 +18,7 @@ _MAY_BE_TAG = re.compile(r"<(\|?/ ?|\|)?([A-Za-z_]|\Z)")
 
 
 class Source:
-    """Positions are offsets into `text`."""
+    """The model's output so far. Positions are offsets into `text`."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -27,7 +27,7 @@ class Source:
         self.stopped = False  # the model ended the text itself; no limit cut it
 
     def peek(self, at: int, length: int = 1) -> Reading[str]:
-        """These characters, or fewer at the end."""
+        """Returns `length` characters from `at`, or fewer at the end of the text."""
         while len(self.text) < at + length and not self.ended:
             yield
         return self.text[at : at + length]
@@ -38,7 +38,7 @@ class Source:
         return self.text.startswith(literal, at)
 
     def find(self, character: re.Pattern[str], at: int, limit: int = 2**62) -> Reading[int]:
-        """The first such character from `at` on; failing that, the limit or the end."""
+        """Returns the position of the first such character from `at` on, or else the limit or the end of the text."""
         while not (found := character.search(self.text, at, limit)):
             if self.ended or len(self.text) >= limit:
                 return min(len(self.text), limit)
@@ -50,7 +50,7 @@ class Source:
         return self.find(_NOT_SPACE, at)
 
     def tag(self, at: int) -> Reading[Tag | None]:
-        """The tag that starts here, if one does."""
+        """Returns the tag that starts at `at`, if one does."""
         if (yield from self.peek(at)) != "<" or not _MAY_BE_TAG.match((yield from self.peek(at, 2))):
             return None
         end = yield from self.find(_TAG_END, at + 1, at + MAX_TAG_CHARACTERS)
@@ -61,7 +61,7 @@ class Source:
         return read_tag(self.text[at : end + self.text.startswith(">", end)], at)
 
     def next_tag(self, at: int) -> Reading[tuple[int, Tag | None]]:
-        """Where the white space from `at` ends, and the tag there."""
+        """Skips the white space at `at`, and returns that position and the tag there."""
         at = yield from self.skip_space(at)
         return at, (yield from self.tag(at))
 

@@ -55,7 +55,7 @@ class Tag:
 
 
 def read_tag(text: str, start: int) -> Tag | None:
-    """The tag that all of `text` spells, whose ">" may be missing. `start` is its offset in the output."""
+    """Returns the tag that all of `text` spells, whose ">" may be missing. `start` is its offset in the output."""
     if not (parts := _PARTS.fullmatch(text)):
         return None
     kind = _kind(parts[2].lower())

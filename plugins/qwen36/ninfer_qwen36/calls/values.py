@@ -2,7 +2,8 @@
 
 The well-formed reading wins: a value runs to the </parameter> that pairs with its opener and that the rest of a call
 follows. If the turn ends without one, the value ends at the first tag that could have ended it. Text is passed on up
-to the first such tag, and held from there until the matter is settled.
+to the first such tag, and held from there until the matter is settled. Closers that close nothing in the value are
+dropped from its end, unless they could end a quoted fragment.
 """
 
 import operator
@@ -41,14 +42,14 @@ _PLAIN = re.compile(f"[^{NOT_PLAIN}]")
 
 
 def skip_closers(source: Source, at: int) -> Reading[int]:
-    """The end of the run of closing tags, of any kind and number, that starts here."""
+    """Returns the end of the run of closing tags, of any kind and number, that starts here."""
     while (tag := (yield from source.next_tag(at))[1]) and tag.closes_markup:
         at = tag.end
     return at
 
 
 class ValueReader:
-    """Reads one value into `write`, less the newline at each end."""
+    """Streams one value to `write`, without the newline at each end."""
 
     def __init__(self, source: Source, opener: Tag, keys: Keys, is_text: bool, write: Callable[[str], None]) -> None:
         self._source, self._key, self._keys, self._is_text, self._write = source, opener.name, keys, is_text, write
@@ -59,8 +60,8 @@ class ValueReader:
         self._framed = False  # the value starts on a line of its own
         self._newline = "\n"
         self._blocks = self._inline = 0  # parameter tags that the value itself has opened
-        # Where it ends if no better end comes: at its own closer with prose after the call, at a tag that the rest of
-        # a call follows, or at any closer on a line of its own.
+        # If no certain end comes, the value ends at one of these, the best first: its own closer with prose after the
+        # call, a tag that the rest of a call follows, or any closer on a line of its own.
         self._closed: Tag | None = None
         self._likely: Tag | None = None
         self._possible: Tag | None = None
@@ -71,7 +72,7 @@ class ValueReader:
         self._strays: dict[int, int] = {}
 
     def read_constrained(self, is_free_text: bool) -> Reading[int | None]:
-        """As `read`, for a value that the grammar framed, which must be read exactly as the grammar saw it."""
+        """Like `read`, but under constrained decoding, where a value must be read exactly as the grammar saw it."""
         source = self._source
         yield from self._skip_frame()
         at, in_function = self._start, False
@@ -102,7 +103,7 @@ class ValueReader:
         return any(line == f"{PARAMETER_START}{key}>" for key in self._keys.declared)
 
     def read(self) -> Reading[int | None]:
-        """Returns where the call goes on, or None if a limit cut the value."""
+        """Reads the value, and returns where the call goes on, or None if a limit cut the value."""
         while True:
             yield from self._skip_padding()
             yield from self._skip_frame()
@@ -137,7 +138,7 @@ class ValueReader:
         return best or self._possible
 
     def _ends_value(self, tag: Tag) -> Reading[bool]:
-        """Whether the tag is certain to. One that may is noted."""
+        """Whether the tag is certain to end the value. A tag that may end it is noted as a candidate."""
         source = self._source
         on_own_line = source.starts_line(tag.start)
         is_markup = tag.kind is not Kind.OTHER or tag.closes_markup or self._keys.names(tag)
@@ -272,7 +273,7 @@ class ValueReader:
         return bool(before) and "\n" not in before and not before.endswith(":") and "```" not in before
 
     def _is_plain_line(self, tag: Tag) -> bool:
-        """As `_is_one_line`, if nothing in that line could be what the tag closes, and the tag is in its place."""
+        """Whether the value so far is one line that holds no "<", and the tag stands where the call's own would."""
         in_place = self._source.starts_line(tag.start) or not self._framed
         return in_place and self._is_one_line(tag) and self._source.text.find("<", self._start, tag.start) < 0
 
@@ -299,7 +300,7 @@ class ValueReader:
         self._start = self._written = self._start + self._framed * len(self._newline)
 
     def _next_bracket(self, at: int) -> Reading[int]:
-        """The next "<", the end of the text, or where the wait for a better end runs out."""
+        """Streams the value up to the next "<", the text's end or the limit of waiting, and returns that position."""
         source = self._source
         while True:
             found = source.text.find("<", at)
@@ -311,14 +312,14 @@ class ValueReader:
             yield
 
     def _before_newline(self, at: int) -> int:
-        """Before the line break and indentation that would frame a tag here."""
+        """Returns the position before the line break and indentation that would frame a tag here."""
         tail = self._source.text[max(self._written, at - 9) : at]
         kept = tail.rstrip(" \t")
         frame = next((each for each in (self._newline, "\n", self._newline[0]) if kept.endswith(each)), None)
         return at - (len(tail) - len(kept) + len(frame)) if frame else at
 
     def _before_scrap(self, at: int, matches: Callable[[str, str], bool]) -> int:
-        """Before a last line that is what is left of a closer."""
+        """Returns the position before the last line, if that line is a mangled closer."""
         start = self._source.text.rfind("\n", max(self._written, at - 16), at)
         return (
             start if start >= 0 and any(matches(each, self._source.text[start:at]) for each in _CLOSER_SCRAPS) else at

@@ -1,6 +1,7 @@
 """Gated DeltaNet on a GPU: one fused recurrent kernel for a decode round, and the chunked delta rule for prefill."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,12 +55,12 @@ def _prefill(spec: DeltaSpec, batch: Batch, projected: Projection, out: Tensor) 
     device.launch(kernels, "gate_outputs", (ceil_div(tokens * heads, 8),), 256, *arguments)
 
 
-def _input_constants(projected: Projection) -> dict[str, int | str]:
+def _input_constants(projected: Projection) -> dict[str, Any]:
     """Returns the input projection's C++ type, and the first column of each of its parts z, a and b."""
     columns = {f"{part.upper()}_COLUMN": projected.parts[f"gdn.{part}"].start for part in "zab"}
     return {"Input": projected.cpp_type, **columns}
 
 
-def _program(spec: DeltaSpec, name: str, **constants: int | str) -> Program:
+def _program(spec: DeltaSpec, name: str, **constants: Any) -> Program:
     heads = {"KEY_HEADS": spec.key_heads, "VALUE_HEADS": spec.value_heads}
     return program(_HERE / name, **heads, INPUT_RING=spec.inputs.shape[1], **constants)

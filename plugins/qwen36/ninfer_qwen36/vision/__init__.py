@@ -1,1 +1,1 @@
-"""The vision tower, and how images and video are sized and marked up for it. Nothing of it loads without --vision."""
+"""The vision encoder (the tower, a ViT) and its image and video processor. None of it loads without --vision."""

@@ -1,4 +1,4 @@
-"""The tower's ops that treat each patch by itself. See layers.cu."""
+"""The ViT's per-patch ops: pixel scaling, position embedding, LayerNorm, bias and GELU. layers.cu has the kernels."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from ninfer.plugin import Batch, Matrix, Projection, Tensor, Weights, linear, program
+from ninfer.plugin import Batch, Matrix, Projection, Tensor, Weights, ceil_div, linear, program
 from ninfer_qwen36.vision.config import FRAMES, PATCH, PATCH_VALUES, TowerConfig
 from ninfer_qwen36.vision.workspace import PRODUCT, SPARE, Slab, Workspace
 
@@ -18,7 +18,7 @@ _PLAIN, _GELU, _APPROXIMATE_GELU = range(3)  # Activation in layers.cu
 class Product(NamedTuple):
     """A matmul's result, to which the next op has yet to add the bias."""
 
-    projection: Projection  # of one split
+    projection: Projection  # it has a single split
     bias: Tensor  # float32
 
     def values(self) -> np.ndarray:
@@ -57,7 +57,7 @@ class RowOps:
         self._program = program(source, HIDDEN=config.hidden, GRID_SIDE=config.grid_side, EPSILON=_EPSILON)
 
     def normalise(self, batch: Batch, patches: np.ndarray, colours: Tensor) -> Tensor:
-        """Uploads uint8 [patches, 3 colours x frames x 256], and gives [patches, PATCH_VALUES] in PRODUCT."""
+        """Uploads uint8 [patches, 3 colours x frames x 256], and returns [patches, PATCH_VALUES] in PRODUCT."""
         device = batch.device
         staged, out = device.scratch(SPARE, patches.shape, np.uint8), batch.activations(PRODUCT, PATCH_VALUES)
         device.upload(staged, patches)
@@ -69,7 +69,7 @@ class RowOps:
         return out
 
     def place(self, space: Workspace, slab: Slab, table: Tensor) -> None:
-        """Starts the slab's stream as the table of learnt positions, stretched over each picture."""
+        """Sets the slab's residual stream to the learnt position embeddings, interpolated bilinearly to its picture."""
         if space.device.card:
             arguments = table, slab.first, space.height, space.width, slab.stream
             space.device.launch(self._program, "place", (slab.batch.tokens,), 128, *arguments)
@@ -77,7 +77,7 @@ class RowOps:
             space.device.compute(self._place, space, slab, table)
 
     def add_and_norm(self, slab: Slab, update: Product, norm: LayerNorm) -> None:
-        """Adds to the slab's stream, and leaves the normed stream in its rows."""
+        """A fused add and LayerNorm: adds `update` to the slab's residual stream, and writes the norm to its rows."""
         device, count = slab.batch.device, slab.batch.tokens
         if device.card:
             arguments = slab.stream, update.projection.tensor, update.bias, norm.gain, norm.bias, slab.rows
@@ -86,11 +86,11 @@ class RowOps:
             device.compute(_add_and_norm, slab, update, norm)
 
     def gelu(self, batch: Batch, product: Product, approximate: bool) -> Tensor:
-        """In place, of a product in PRODUCT."""
+        """Adds the bias and applies GELU in place. The product must be in PRODUCT."""
         return self._finish(batch, product, _APPROXIMATE_GELU if approximate else _GELU)
 
     def add_bias(self, batch: Batch, product: Product) -> Tensor:
-        """Of a product in SPARE, into PRODUCT."""
+        """Adds the bias to a product in SPARE, and returns the result in PRODUCT."""
         return self._finish(batch, product, _PLAIN)
 
     def _finish(self, batch: Batch, product: Product, activation: int) -> Tensor:
@@ -98,7 +98,8 @@ class RowOps:
         out = batch.activations(PRODUCT, columns)
         if device.card:
             arguments = source, source.shape[2], product.bias, batch.tokens, columns, activation, out
-            device.launch(self._program, "finish", (-(-columns // 256), -(-batch.tokens // 32)), 256, *arguments)
+            grid = ceil_div(columns, 256), ceil_div(batch.tokens, 32)
+            device.launch(self._program, "finish", grid, 256, *arguments)
         else:
             device.compute(_finish, product, activation, out)
         return out
@@ -109,14 +110,14 @@ class RowOps:
 
         def taps(places: np.ndarray, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
             before, rest = np.divmod(places * (side - 1), length - 1)
-            share = (rest / (length - 1)).astype(np.float32)[:, None]
-            return [(before, 1 - share), (np.minimum(before + 1, side - 1), share)]
+            weight = (rest / (length - 1)).astype(np.float32)[:, None]
+            return [(before, 1 - weight), (np.minimum(before + 1, side - 1), weight)]
 
         rows, columns = space.places(slab)
         slab.stream.array[:] = sum(
-            cells[row, column] * (row_share * column_share)
-            for row, row_share in taps(rows, space.height)
-            for column, column_share in taps(columns, space.width)
+            cells[row, column] * (row_weight * column_weight)
+            for row, row_weight in taps(rows, space.height)
+            for column, column_weight in taps(columns, space.width)
         )
 
 
@@ -143,6 +144,6 @@ def _finish(product: Product, activation: int, out: Tensor) -> None:
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
+    """NumPy has no erf. This is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
     terms = np.array([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], np.float32)
     return np.sign(x) * (1 - np.polyval(terms, 1 / (1 + 0.3275911 * np.abs(x))) * np.exp(-x * x))

@@ -1,4 +1,4 @@
-"""Sizes images and video, picks frames, and marks them up, as transformers' Qwen3VLProcessor does."""
+"""Resizes images and video, samples frames and writes their placeholders, as transformers' Qwen3VLProcessor does."""
 
 import math
 
@@ -40,12 +40,12 @@ class QwenProcessor:
         count, height, width, _ = frames.shape
         depth, rows, columns = min(count, FRAMES), height // TOKEN_SIDE, width // TOKEN_SIDE
         axes = frames.reshape(count // depth, depth, rows, MERGE, PATCH, columns, MERGE, PATCH, 3)
-        # To: picture, token's row and column, patch's row and column, colour, frame, pixel's row and column.
+        # The axes become: picture, token's row and column, patch's row and column, colour, frame, pixel's row, column.
         return axes.transpose(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(count // depth, rows, columns, -1)
 
 
 def _grid(height: int, width: int, frames: int, limits: Preprocessing, max_tokens: int) -> tuple[int, int]:
-    """A picture's rows and columns of tokens: near its own size, or scaled until all frames are within the limits."""
+    """Returns a picture's rows and columns of tokens: near its own size, or scaled until all frames fit the limits."""
     if max(height, width) > _MAX_ASPECT * min(height, width):
         raise ValueError(f"one side is over {_MAX_ASPECT} times the other; crop it, or cut it into several")
     max_pixels = min(limits.max_pixels, frames * max_tokens * TOKEN_SIDE**2)
@@ -57,7 +57,7 @@ def _grid(height: int, width: int, frames: int, limits: Preprocessing, max_token
     elif pixels < limits.min_pixels:
         growth = math.sqrt(limits.min_pixels / (frames * height * width))
         rows, columns = (math.ceil(side * growth / TOKEN_SIDE) for side in (height, width))
-    # Rounding a side up can pass the limit on tokens, for which alone the workspace has room.
+    # Rounding a side up can exceed the limit on tokens, and the workspace has no room for more.
     rows = min(rows, max(max_tokens // columns, math.isqrt(max_tokens)))
     return rows, min(columns, max_tokens // rows)
 

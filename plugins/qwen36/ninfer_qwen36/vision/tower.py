@@ -1,4 +1,4 @@
-"""The vision transformer: which tensors it has, and the ops that it runs."""
+"""The vision transformer (ViT) and its patch merger: which tensors it has, and the ops that it runs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -32,7 +32,7 @@ class Block:
 
 
 class Tower:
-    """An Encoder. Its pixels are uint8 [pictures, rows, columns, 4 patches x 3 colours x frames x 16 x 16]."""
+    """Qwen's Encoder. Its pixels are uint8 [pictures, rows, columns, 4 patches x 3 colours x frames x 16 x 16]."""
 
     def __init__(self, config: TowerConfig, weights: Weights, max_tokens: int) -> None:
         prefix = next((each for each in PREFIXES if weights.has(f"{each}.pos_embed.weight")), None)
@@ -51,7 +51,7 @@ class Tower:
         self._attention = PatchAttention(config, weights)
 
     def encode(self, batch: Batch, pixels: np.ndarray) -> Iterator[Tensor]:
-        """Only attention needs all patches at once. The rest goes a slab at a time, in buffers of a fixed size."""
+        """Only attention needs all patches at once. The other ops run a slab at a time, in buffers of a fixed size."""
         ops, attention = self._ops, self._attention
         space = Workspace(batch, self.config, pixels.shape[:3], TOKEN_PATCHES * self._max_tokens)
         norms = [*(block.attention_norm for block in self._blocks), self._norm]
@@ -78,7 +78,7 @@ class Tower:
         return np.zeros((1, 1, tokens, TOKEN_PATCHES * PATCH_VALUES), np.uint8)
 
     def positions(self, media: Sequence[Media]) -> np.ndarray:
-        """(time, row, column). A picture takes up as many positions as its longer side has tokens."""
+        """Returns M-RoPE positions (time, row, column). A picture takes as many as its longer side has tokens."""
         pieces, tokens, position = [], 0, 0
         for run in media:
             rows, columns = run.payload.clip.pixels.shape[1:3]
@@ -94,7 +94,7 @@ class Tower:
         self._ops.add_and_norm(slab, self._patches(slab.batch, values, into_spare=True), norm)
 
     def _merge(self, slab: Slab) -> Tensor:
-        """The four patches of a token lie together, so they already are one row."""
+        """Runs the patch merger's MLP. The four patches of a token are adjacent, so they already are one row."""
         tokens = slab.batch.loose_rows(slab.batch.tokens // TOKEN_PATCHES)
         rows = slab.rows.view((tokens.tokens, TOKEN_PATCHES * self.config.hidden))
         wide = self._ops.gelu(tokens, self._merge_up(tokens, rows), approximate=False)
@@ -114,7 +114,7 @@ class Flattened:
 
 
 def _patch_embedding(weights: Weights, name: str, hidden: int) -> Dense:
-    """Hugging Face's files have it as a convolution, and others as the matrix that it amounts to."""
+    """Binds the patch embedding, which Hugging Face's files store as a 3-D convolution, and others as a matrix."""
     stored = None if weights.random else weights.checkpoint.tensors.get(f"{name}.weight")
     if stored is None or stored.shape != (hidden, 3, FRAMES, PATCH, PATCH):
         return Dense.bind(weights, name, "vision.patches", hidden, PATCH_VALUES)
@@ -124,7 +124,7 @@ def _patch_embedding(weights: Weights, name: str, hidden: int) -> Dense:
 
 
 def _colour_map(weights: Weights, video: bool) -> Tensor:
-    """float32 [3, 2]: for each colour, the factor and the offset that normalise a byte."""
+    """Returns float32 [3, 2]: for each colour, the factor and the offset that normalise a byte."""
     found = Preprocessing.read(weights.checkpoint, video)
     pairs = [(1 / (255 * spread), -mean / spread) for mean, spread in zip(found.means, found.spreads, strict=True)]
     return weights.constant(np.array(pairs, np.float32))
