@@ -70,6 +70,7 @@ class ValueReader:
         # the value ends there. The first map counts if the value has its own closer, and the second if it has none.
         self._sure_strays: dict[int, int] = {}
         self._strays: dict[int, int] = {}
+        self._closers_end = 0  # where the latest run of closers ends
 
     def read_constrained(self, is_free_text: bool) -> Reading[int | None]:
         """Like `read`, but under constrained decoding, where a value must be read exactly as the grammar saw it."""
@@ -160,7 +161,7 @@ class ValueReader:
             self._note(tag, likely=is_next and not self._in_fence(tag))
             return tag is self._doubled and not self._is_text
         if tag.ends_call:
-            at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
+            at, after = yield from self._after_closers(tag)
             is_last = source.is_end(at) or _opens_call(after)
             in_place = on_own_line or (tag.exact and not self._framed)
             self._note(tag, likely=is_last and (in_place or tag.exact), possible=in_place and tag.exact)
@@ -235,7 +236,7 @@ class ValueReader:
         elif is_own and after and after.exact and self._is_closer(after) and self._is_plain_line(tag):
             return True  # the closer is doubled
         elif after and (after.ends_call or (self._is_closer(after) and not self._is_text)):
-            at, after = yield from source.next_tag((yield from skip_closers(source, tag.end)))
+            at, after = yield from self._after_closers(tag)
             if is_own and (source.is_end(at) or _opens_call(after) or not self._is_text):
                 return True
             if is_own and (on_own_line or not self._framed) and not self._in_fence(tag):
@@ -245,6 +246,12 @@ class ValueReader:
             in_place = on_own_line or ends_line or not self._framed
             self._note(tag, possible=in_place and not is_paired and tag.kind is Kind.PARAMETER)
         return False
+
+    def _after_closers(self, tag: Tag) -> Reading[tuple[int, Tag | None]]:
+        """Returns what follows the run of closers from this one. It scans a run once, as a model may loop in one."""
+        if tag.end > self._closers_end:
+            self._closers_end = yield from skip_closers(self._source, tag.end)
+        return (yield from self._source.next_tag(self._closers_end))
 
     def _count_loose_opener(self, before: Tag) -> Reading[None]:
         """Counts an opener after this tag that is spelt so that the search for tags would miss it."""
