@@ -21,7 +21,7 @@ struct alignas(16) Span {
   int slot, start, count, pending;
 };
 
-// A token's logprob and the top logprobs at its position. It must match RANKING in ops/sampling/op.py.
+// A token's logprob and the top logprobs at its position. It must match RANKING in ops/sampling/logits.py.
 struct Ranking {
   float logprob;
   int ids[MAX_RANKED];

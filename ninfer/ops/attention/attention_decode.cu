@@ -25,7 +25,7 @@ template <typename Half, int PADDING>
 struct Staged {
   using Rows = typename Half::Rows;
   static constexpr int PITCH = Rows::CODE_BYTES + PADDING, SCALES = KEYS * PITCH;
-  static_assert(SCALES + KEYS * Rows::SCALE_BYTES <= STAGE_BYTES, "see round_shape in attention/tiling.py");
+  static_assert(SCALES + KEYS * Rows::SCALE_BYTES <= STAGE_BYTES, "see decode_shape in attention/tiling.py");
 
   static DEV void fetch(u8* stage, u8* page) {
     constexpr int PIECES = Rows::CODE_BYTES / 16, SCALE_PIECES = KEYS * Rows::SCALE_BYTES / 16;

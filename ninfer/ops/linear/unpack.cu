@@ -1,5 +1,5 @@
 // Dequantisation kernels: whole matrices for prefill's cuBLASLt GEMM, and single rows for the embedding lookup.
-// Layout.constants in weights/matrix.py sets the constants.
+// Layout.constants in weights/cuda_matrix.py sets the constants.
 #include "unpack.cuh"
 
 // Writes the matrix as bfloat16 [rows][COLUMNS]. Each warp has one slice, and the grid is (slices / 8, tiles).

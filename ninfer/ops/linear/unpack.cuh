@@ -1,4 +1,4 @@
-// Dequantises slices of a packed matrix. Layout.constants in weights/matrix.py sets the constants.
+// Dequantises slices of a packed matrix. Layout.constants in weights/cuda_matrix.py sets the constants.
 
 // Calls use(i, first, second) with the two weights of each pair that this lane holds of one slice of one tile.
 template <typename Use>

@@ -1,4 +1,4 @@
-// Dynamic per-token quantisation of activations, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/op.py sets the
+// Dynamic per-token quantisation of activations, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/cuda.py sets the
 // constants.
 #include "lowbit.cuh"
 

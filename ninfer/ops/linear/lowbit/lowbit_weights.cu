@@ -1,5 +1,5 @@
-// Requantises packed weights, with a scale for each row, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/op.py sets the
-// constants.
+// Requantises packed weights, with a scale for each row, for an 8 or 4-bit matmul (W8A8 or W4A4). lowbit/cuda.py sets
+// the constants.
 #include "lowbit.cuh"
 #include "../unpack.cuh"
 
