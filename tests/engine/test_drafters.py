@@ -80,7 +80,7 @@ def test_drafts_and_logits_match_the_reference(fast_kind, name, golden, tiny_den
 
 @pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
 @pytest.mark.parametrize("spec", ["mtp", "dflash2"])
-def test_the_kernels_draft_as_the_definitions_do(kind, spec, small_qwen, small_dflash2, monkeypatch):
+def test_the_kernels_draft_as_the_reference_does(kind, spec, small_qwen, small_dflash2, monkeypatch):
     seen, results = draft_logits(monkeypatch), []
     options = {"draft_model": small_dflash2} if spec == "dflash2" else {"lm_head_draft": True}
     # The output is forced, so that a near tie cannot send the two runs different ways.

@@ -150,4 +150,4 @@ def test_a_config_that_does_not_describe_its_weights(tmp_path, change, message):
 
 def test_a_preset_cannot_answer():
     with pytest.raises(CheckpointError, match="has no weights"):
-        plan_for(CARD_24, **QWEN).start(None)
+        launch.start(plan_for(CARD_24, **QWEN), None)
