@@ -59,7 +59,7 @@ class SchemaError(Exception):
 def structure(value: object, schema: type[T], *path: str | int) -> T:
     """Returns `value` as an instance of `schema`, or raises SchemaError. `path` says where the value itself lies."""
     try:
-        return _hook_for(schema)(value, schema)
+        return _hook_for(schema)(value, schema)  # type: ignore[arg-type]  # a class is hashable
     except SchemaError as error:
         error.found = functools.reduce(_member, error.path, value)
         error.path = (*path, *error.path)

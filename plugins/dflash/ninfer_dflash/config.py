@@ -40,7 +40,7 @@ _NAMES = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
 
 
 def _is_drafter(architectures: object) -> bool:
-    return architectures in ([name] for name in _NAMES)
+    return architectures in [[name] for name in _NAMES]
 
 
 @attrs.frozen(kw_only=True)

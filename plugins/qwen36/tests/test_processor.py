@@ -1,6 +1,8 @@
 """Sizes, frames, timestamps and patches against transformers' processors."""
 
+import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from PIL import Image
 from support import multimodal
 
 from ninfer.chat.media.images import ImageFile, resized
-from ninfer.plugin import Preset
+from ninfer.plugin import CheckpointError, Preset
+from ninfer_qwen36.vision.config import Preprocessing
 from ninfer_qwen36.vision.processor import QwenProcessor
 
 EXPECTED = np.load(multimodal.EXPECTED)
@@ -60,3 +63,26 @@ def test_patches_of_any_shape(height, width):
     )
     theirs = VIDEOS([frames], do_sample_frames=False, input_data_format="channels_last", return_tensors="pt")
     assert largest_difference(ours, theirs["pixel_values_videos"]) < 2.01
+
+
+def preprocessing(config):
+    files = {"preprocessor_config.json": json.dumps(config).encode()}
+    return Preprocessing.read(SimpleNamespace(location="model", resource=files.get), video=False)
+
+
+def test_older_limits_on_pixels_overrule_size():
+    found = preprocessing({"size": {"shortest_edge": 4096, "longest_edge": 1e6}, "min_pixels": 8192, "max_pixels": 0})
+    assert found == Preprocessing(min_pixels=8192, max_pixels=1_000_000, means=(0.5,) * 3, spreads=(0.5,) * 3)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"size": {"shortest_edge": 0}}, "size.shortest_edge must be a number of pixels, not 0"),
+        ({"image_mean": "123"}, "image_mean must be a list of three numbers, not '123'"),
+        ({"image_std": [1, 0, 1]}, "image_std[1] must be a positive number, not 0"),
+    ],
+)
+def test_a_bad_preprocessor_config_is_refused_by_key(config, cause):
+    with pytest.raises(CheckpointError, match=re.escape(cause)):
+        preprocessing(config)
