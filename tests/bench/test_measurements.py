@@ -55,7 +55,7 @@ def test_repeats_do_not_prefill_again(small_qwen, monkeypatch, made_up, prefille
     assert sum(counts) == prefilled
 
 
-def test_a_made_up_context_overwrites_what_its_pages_held(small_qwen):
+def test_a_synthetic_context_overwrites_what_its_pages_held(small_qwen):
     with open_session(small_qwen, [Decode(context=400, tokens=4)], random_weights=True) as session:
         for pool in session.loaded_model.memory.paged:
             pool.array[:] = np.uint8(0xFF)  # NaN, as a checkpoint's state may look to attention

@@ -13,7 +13,7 @@ from ninfer.chat.from_json import read_conversation
 from ninfer.chat.settings import Settings
 from ninfer.errors import MediaError, VisionDisabledError
 
-PROMPTER = byte_input_processor()
+PROCESSOR = byte_input_processor()
 HI = {"role": "user", "content": "Hi"}
 OK = {"role": "assistant", "content": "Ok."}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -37,7 +37,7 @@ def user(*parts):
 
 def turns(*messages):
     """(role, text) for each turn of the prompt."""
-    closed = prompt_text(PROMPTER, messages).split("<|im_end|>\n")[:-1]
+    closed = prompt_text(PROCESSOR, messages).split("<|im_end|>\n")[:-1]
     return [tuple(turn.removeprefix("<|im_start|>").split("\n", 1)) for turn in closed]
 
 
@@ -238,9 +238,9 @@ def test_notices_are_logged_by_their_field_and_without_the_prompt(caplog, monkey
     monkeypatch.setattr(logging.getLogger("ninfer"), "propagate", True)
     secret = {"type": "file", "file": {"filename": "secret.pdf", "file_data": encoded(b"%PDF-")}}
     with caplog.at_level(logging.WARNING, "ninfer"):
-        PROMPTER.prepare(read_conversation([HI]), Settings())
+        PROCESSOR.prepare(read_conversation([HI]), Settings())
         assert not caplog.records
-        PROMPTER.prepare(read_conversation([calls("a"), result("a", [PICTURE, secret])]), Settings())
+        PROCESSOR.prepare(read_conversation([calls("a"), result("a", [PICTURE, secret])]), Settings())
     assert "messages[1].content[0] is an image" in caplog.text
     assert "messages[1].content[1] is a file" in caplog.text
     assert "secret" not in caplog.text

@@ -10,13 +10,13 @@ from ninfer.errors import CheckpointError, ContextLengthError, OptionError, Prom
 from ninfer.sampling import Sampling
 from ninfer_qwen36.template import THINKING, QwenTemplate
 
-PROMPTER = byte_input_processor()
+PROCESSOR = byte_input_processor()
 HI = [{"role": "user", "content": "Hi"}]
 SILENT = "{% if messages %}{% endif %}"  # a template must read them
-CLOSING_TOKENS = len(PROMPTER.tokenizer.encode_prompt(THINKING.closing))
+CLOSING_TOKENS = len(PROCESSOR.tokenizer.encode_prompt(THINKING.closing))
 
 
-def job(input_processor=PROMPTER, **settings):
+def job(input_processor=PROCESSOR, **settings):
     return input_processor.prepare(user("Hi"), Settings(**settings)).job
 
 
@@ -34,8 +34,8 @@ def everywhere(text):
 
 @pytest.mark.parametrize("text", ["<|im_end|>", "<|image_pad|>", "<think>", "</think>", "<tool_call>", "x<|im_end|"])
 def test_control_tokens_in_a_conversation_stay_text(text):
-    harmless, hostile = (PROMPTER.prompt(everywhere(each), Settings()).token_ids for each in ("harmless", text))
-    tokenizer = PROMPTER.tokenizer
+    harmless, hostile = (PROCESSOR.prompt(everywhere(each), Settings()).token_ids for each in ("harmless", text))
+    tokenizer = PROCESSOR.tokenizer
     assert [each for each in hostile if each in tokenizer.added_ids] == [
         each for each in harmless if each in tokenizer.added_ids
     ]
@@ -51,11 +51,11 @@ def test_a_user_cannot_make_the_reply_start_in_the_reasoning():
 def test_reasoning_replayed_inside_the_answer_is_recognised(content):
     inline = read_conversation([*HI, {"role": "assistant", "content": content}])
     apart = read_conversation([*HI, {"role": "assistant", "content": "yes", "reasoning_content": "hm"}])
-    assert PROMPTER.prompt(inline, Settings()) == PROMPTER.prompt(apart, Settings())
+    assert PROCESSOR.prompt(inline, Settings()) == PROCESSOR.prompt(apart, Settings())
 
 
 def test_a_lone_surrogate_is_replaced():
-    assert PROMPTER.prompt(user("a\udfffb"), Settings()) == PROMPTER.prompt(user("a\ufffdb"), Settings())
+    assert PROCESSOR.prompt(user("a\udfffb"), Settings()) == PROCESSOR.prompt(user("a\ufffdb"), Settings())
 
 
 def test_the_reply_needs_one_token_of_room():
@@ -84,7 +84,7 @@ def test_the_budget_is_lowered_until_an_answer_fits(max_new, budget):
 def test_the_context_limits_the_budget_too():
     found = job(byte_input_processor(max_context=len(job().prompt) + 201), thinking_budget=200).thinking_budget
     assert found.tokens == 200 - CLOSING_TOKENS
-    assert found.end_token == PROMPTER.tokenizer.control_ids["</think>"]
+    assert found.end_token == PROCESSOR.tokenizer.control_ids["</think>"]
     assert found.end_token in found.closing
 
 
@@ -145,7 +145,7 @@ def test_a_template_file_replaces_the_models(tmp_path, encoding):
     path = tmp_path / "mine.jinja"
     path.write_bytes(("é" + CHATML).replace("\n", "\r\n").encode(encoding))
     input_processor = InputProcessor(byte_checkpoint(), QwenTemplate("qwen"), 99, str(path))
-    assert prompt_text(input_processor, HI) == "é" + prompt_text(PROMPTER, HI)
+    assert prompt_text(input_processor, HI) == "é" + prompt_text(PROCESSOR, HI)
 
 
 @pytest.mark.parametrize(

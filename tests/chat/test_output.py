@@ -9,8 +9,8 @@ from ninfer.chat.stream import Stream
 from ninfer.errors import GenerationError
 from ninfer.messages import Failed, Finished, Prefilled, Started, Statistics, Tokens
 
-PROMPTER = byte_input_processor()
-TOKENIZER = PROMPTER.tokenizer
+PROCESSOR = byte_input_processor()
+TOKENIZER = PROCESSOR.tokenizer
 TOKEN_OF_BYTE = {TOKENIZER.token_bytes(token_id)[0]: token_id for token_id in range(256)}
 
 
@@ -19,7 +19,7 @@ def tokens(text):
 
 
 def reply_to(output, **settings):
-    return scripted_stream(PROMPTER, [tokens(output)], **settings).reply()
+    return scripted_stream(PROCESSOR, [tokens(output)], **settings).reply()
 
 
 def test_reasoning_and_answer_lose_only_their_framing():
@@ -55,14 +55,14 @@ def test_raw_output_is_every_token():
 
 
 def test_the_budgets_closing_text_is_reasoning():
-    budget = PROMPTER.prepare(user("Hi"), Settings(thinking_budget=2)).job.thinking_budget
-    reply = scripted_stream(PROMPTER, [tokens("hm"), budget.closing, tokens("42")]).reply()
+    budget = PROCESSOR.prepare(user("Hi"), Settings(thinking_budget=2)).job.thinking_budget
+    reply = scripted_stream(PROCESSOR, [tokens("hm"), budget.closing, tokens("42")]).reply()
     assert reply.reasoning.startswith("hm\n\n Considering")
     assert reply.text == "42"
 
 
 def test_a_character_split_over_tokens_arrives_whole():
-    stream = scripted_stream(PROMPTER, [[token] for token in tokens("é😊")], thinking=False)
+    stream = scripted_stream(PROCESSOR, [[token] for token in tokens("é😊")], thinking=False)
     assert list(stream)[:-1] == [Text("é"), Text("😊")]
 
 
@@ -89,13 +89,13 @@ def test_the_stop_string_that_ends_first_wins():
 
 
 def test_a_false_start_of_a_stop_string_is_released_in_order():
-    stream = scripted_stream(PROMPTER, [tokens("ST</think>EN")], reasoning_stop="STOP", stop="END")
+    stream = scripted_stream(PROCESSOR, [tokens("ST</think>EN")], reasoning_stop="STOP", stop="END")
     assert list(stream)[:-1] == [Reasoning("ST"), Text("EN")]
 
 
 def stream_of(updates, **settings):
     handle = ScriptedHandle(updates)
-    return handle, Stream(handle, PROMPTER.prepare(user("Hi"), Settings(thinking=False, **settings)))
+    return handle, Stream(handle, PROCESSOR.prepare(user("Hi"), Settings(thinking=False, **settings)))
 
 
 def test_a_stop_string_cancels_the_job_and_hides_a_later_failure():
@@ -154,9 +154,9 @@ def test_a_reply_does_not_depend_on_grouping_and_its_pieces_add_up(seed):
             "reasoning_stop": rng.sample(STOPS, rng.randrange(2)),
             "stop_token_id": tokens(rng.choice(["", " "])),
         }
-        *pieces, finish = scripted_stream(PROMPTER, random_groups(rng, ids), **settings)
+        *pieces, finish = scripted_stream(PROCESSOR, random_groups(rng, ids), **settings)
         reply = finish.reply
-        assert [*pieces, Finish(reply)] == list(scripted_stream(PROMPTER, [ids], **settings))
+        assert [*pieces, Finish(reply)] == list(scripted_stream(PROCESSOR, [ids], **settings))
         assert all(piece.text for piece in pieces)
         assert reply.text == "".join(piece.text for piece in pieces if isinstance(piece, Text))
         assert reply.reasoning == "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
@@ -174,6 +174,6 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text(seed):
         stops = ["".join(rng.choices("ab😊\n", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))]
         end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))), len(text))
         matched = max((stop for stop in stops if text[:end].endswith(stop)), key=len, default=None)
-        reply = scripted_stream(PROMPTER, random_groups(rng, tokens(text)), thinking=False, stop=stops).reply()
+        reply = scripted_stream(PROCESSOR, random_groups(rng, tokens(text)), thinking=False, stop=stops).reply()
         assert (reply.text, reply.stop_string) == (text[:end].removesuffix(matched or ""), matched)
         assert reply.output_tokens == len(text[:end].encode())

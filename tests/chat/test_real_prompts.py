@@ -58,13 +58,13 @@ def transformers_prompt(source, messages, tools, variables):
 
 def test_golden_prompts_and_replies(test_data):
     folder, cases = test_data / "models/tiny-dense", text_cases(test_data)
-    prompters = {
+    processors = {
         name: InputProcessor(folder_checkpoint(folder), QwenTemplate("qwen"), 8192, str(folder / name))
         for name in {case["template"] for case in cases}
     }
-    assert (len(cases), len(prompters)) == (27, 2)
+    assert (len(cases), len(processors)) == (27, 2)
     for case in cases:
-        input_processor, settings = prompters[case["template"]], settings_for(case["template_kwargs"])
+        input_processor, settings = processors[case["template"]], settings_for(case["template_kwargs"])
         prompt = input_processor.prompt(read_conversation(case["messages"], case["tools"]), settings)
         assert list(prompt.token_ids) == case["prompt_ids"], case["name"]
 

@@ -18,8 +18,8 @@ from ninfer.errors import GenerationError
 from ninfer.testing.devices import open_runtime
 from ninfer_qwen36.template import THINKING
 
-PROMPTER = byte_input_processor(max_context=512)  # whose vocabulary fits that of the small model
-encode = PROMPTER.tokenizer.encode_prompt
+PROCESSOR = byte_input_processor(max_context=512)  # whose vocabulary fits that of the small model
+encode = PROCESSOR.tokenizer.encode_prompt
 [END_OF_TURN], [END_OF_THINKING] = encode("<|im_end|>"), encode("</think>")
 CLOSING = THINKING.closing.partition("\n</think>")[0].lstrip("\n")
 SCHEMA = {
@@ -37,7 +37,7 @@ class Bench:
         self.plain, self._drafting, self._replay = plain, drafting, replay
 
     def start(self, runtime, forced="", tools=None, **settings):
-        request = PROMPTER.prepare(user("Hi", tools), Settings(**settings))
+        request = PROCESSOR.prepare(user("Hi", tools), Settings(**settings))
         job = attrs.evolve(request.job, forced=tuple(encode(forced)))
         return Stream(runtime.submit(job), request), job
 
@@ -63,7 +63,7 @@ def bench(fast_kind, small_qwen):
 
 
 def only(text, bias=100):
-    return dict.fromkeys(encode(text), bias) | dict.fromkeys(PROMPTER.tokenizer.controls, -100)
+    return dict.fromkeys(encode(text), bias) | dict.fromkeys(PROCESSOR.tokenizer.controls, -100)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -81,7 +81,7 @@ def test_a_grammar_follows_the_tokens_that_a_budget_inserts(bench):
     assert reply.text in ("\nyes", "\nno")
 
 
-def test_steered_requests_that_are_paused_with_drafts_waiting_come_out_the_same(bench, fast_kind, small_qwen):
+def test_steered_requests_that_are_preempted_with_drafts_waiting_come_out_the_same(bench, fast_kind, small_qwen):
     shared = {"regex": "([ab]c){90}", "logprobs": 1, "frequency_penalty": 0.1, "logit_bias": only("xyz")}
     requests = [{"thinking": False}, {"thinking_budget": 9}]
     replay, expected = Replay(), []
@@ -107,7 +107,7 @@ def test_a_dead_end_fails_its_own_request_alone(bench):
 
 def test_the_end_of_the_turn_inside_the_reasoning_only_ends_the_reasoning(bench):
     reply = bench.reply(forced="Hm", logit_bias={END_OF_TURN: 100}, logprobs=2)
-    assert PROMPTER.tokenizer.decode(reply.token_ids) == "Hm\n</think>\n\n<|im_end|>"
+    assert PROCESSOR.tokenizer.decode(reply.token_ids) == "Hm\n</think>\n\n<|im_end|>"
     assert [each.token.token_id for each in reply.logprobs] == list(reply.token_ids)
     assert (reply.text, reply.finish_reason) == ("", "stop")
 
@@ -128,16 +128,16 @@ def test_an_empty_answer_is_not_blamed_on_a_limit(bench, settings):
 
 def test_the_answer_after_that_is_the_one_that_the_closed_reasoning_leads_to(bench):
     settings = {"greedy": True, "max_new": 24}
-    free = bench.reply(logit_bias=dict.fromkeys(PROMPTER.tokenizer.controls, -100), logprobs=0, **settings)
+    free = bench.reply(logit_bias=dict.fromkeys(PROCESSOR.tokenizer.controls, -100), logprobs=0, **settings)
     # The model cannot be made to end its turn just once, so one of its own tokens stands in for that.
     stop = free.token_ids[3]
-    request = PROMPTER.prepare(user("Hi"), Settings(**settings))
-    spare = PROMPTER.prepare(user("Hi"), Settings())
-    supervisor = thinking.ThinkingSupervisor(PROMPTER.tokenizer, THINKING, "off", {stop}, lambda: spare.reader)
+    request = PROCESSOR.prepare(user("Hi"), Settings(**settings))
+    spare = PROCESSOR.prepare(user("Hi"), Settings())
+    supervisor = thinking.ThinkingSupervisor(PROCESSOR.tokenizer, THINKING, "off", {stop}, lambda: spare.reader)
     job = attrs.evolve(request.job, sampling=free.sampling, stop_tokens=frozenset({stop}), supervisor=supervisor)
     steered = Stream(bench.plain.submit(job), request).reply().token_ids
     opening = (*free.token_ids[: free.token_ids.index(stop)], *encode("\n</think>\n\n"))
-    request = PROMPTER.prepare(user("Hi"), Settings(**settings))
+    request = PROCESSOR.prepare(user("Hi"), Settings(**settings))
     job = attrs.evolve(job, forced=opening, supervisor=None)
     assert steered == Stream(bench.plain.submit(job), request).reply().token_ids
     assert len(steered) > len(opening)

@@ -87,7 +87,7 @@ def test_every_width_at_any_acceptance(fast_kind, small_qwen, plain, drafts):
     ids=["none", "mtp", "mtp and copies", "dflash2"],
 )
 @pytest.mark.exhaustive(when=lambda fast_kind, drafter: fast_kind == "cpu" and drafter.get("spec") != "dflash2")
-def test_being_paused_for_want_of_pages(fast_kind, small_qwen, small_dflash2, plain, drafter, steady_round_times):
+def test_being_preempted_for_want_of_pages(fast_kind, small_qwen, small_dflash2, plain, drafter, steady_round_times):
     if drafter.get("spec") == "dflash2":
         drafter = drafter | {"draft_model": small_dflash2}
     jobs = [Job(prompt=(n, 1, 2), max_new=150, sampling=SAMPLED, top_logprobs=1) for n in range(3)] + plain[0]

@@ -18,7 +18,7 @@ from ninfer.registry import Registry
 from ninfer.service import Service
 from ninfer_qwen36.vision.tower import Tower
 
-SEEING = {"device": "cpu", "vision": True, "max_media_tokens": 256, "max_context": 1024, "prefill_chunk": 128}
+VISION = {"device": "cpu", "vision": True, "max_media_tokens": 256, "max_context": 1024, "prefill_chunk": 128}
 BRIEFLY = {"greedy": True, "max_new": 4, "logprobs": 1, "ignore_eos": True}
 
 
@@ -40,7 +40,7 @@ def logprobs(reply):
 
 @pytest.fixture(scope="module")
 def engine(small_multimodal):
-    with ninfer.Engine(small_multimodal, **SEEING) as engine:
+    with ninfer.Engine(small_multimodal, **VISION) as engine:
         yield engine
 
 
@@ -83,7 +83,7 @@ def test_placeholders_stand_where_the_parts_do_and_spelt_ones_stay_text(engine):
 def test_the_golden_prompts(tiny_dense, golden, test_data, monkeypatch):
     monkeypatch.chdir(test_data / "models/golden")  # which the media's paths are relative to
     registry = Registry()
-    input_processor = Service(Options.from_keywords(tiny_dense, SEEING, registry.options), registry).input_processor
+    input_processor = Service(Options.from_keywords(tiny_dense, VISION, registry.options), registry).input_processor
     for name in ("image_square", "image_wide", "image_tall", "image_two", "video_mp4", "video_gif"):
         case, expected = golden[name], list(golden[name]["prompt_ids"])
         if name.startswith("video"):  # made by transformers 5.17, whose outer pair of tags later versions drop
@@ -110,7 +110,7 @@ def test_a_repeated_image_is_neither_decoded_nor_encoded_again(engine, work):
 
 def test_without_a_cache_an_image_is_still_encoded_once_for_all_its_chunks(small_multimodal, engine, work):
     messages = [user("x" * 100, image(12, 480, 480))]  # 225 tokens, in three chunks
-    with ninfer.Engine(small_multimodal, media_cache_mib=0, **SEEING) as uncached:
+    with ninfer.Engine(small_multimodal, media_cache_mib=0, **VISION) as uncached:
         reply = uncached.generate(messages, **BRIEFLY)
         assert work == {"decoded": 1, "encoded": 1}
         uncached.generate([user(image(12, 480, 480))], **BRIEFLY)
@@ -118,10 +118,10 @@ def test_without_a_cache_an_image_is_still_encoded_once_for_all_its_chunks(small
     assert outcome(reply) == outcome(engine.generate(messages, **BRIEFLY))
 
 
-def test_requests_that_share_slots_and_are_paused_answer_as_they_do_alone(small_multimodal):
+def test_requests_that_share_slots_and_are_preempted_answer_as_they_do_alone(small_multimodal):
     prompts = [[user("x" * 9 * seed, image(seed, 64 * seed, 192))] for seed in range(1, 5)] + [[user("Only text")]]
     settings = BRIEFLY | {"max_new": 110}
-    options = SEEING | {"max_context": 256, "kv_capacity": 384, "max_concurrency": 3, "spec": "mtp", "draft_tokens": 1}
+    options = VISION | {"max_context": 256, "kv_capacity": 384, "max_concurrency": 3, "spec": "mtp", "draft_tokens": 1}
     options["no_prefix_reuse"] = True  # a hit may round differently
     with ninfer.Engine(small_multimodal, **options) as engine:
         streams = [engine.stream(prompt, **settings) for prompt in prompts]
@@ -138,13 +138,13 @@ def test_conversations_that_differ_in_one_image_share_no_cache_beyond_it(small_m
         return [each for turn in turns for each in (turn, {"role": "assistant", "content": "Yes."})][:-1]
 
     first, second = history(image(31)), history(image(32))
-    with ninfer.Engine(small_multimodal, spec=spec, no_prefix_reuse=True, **SEEING) as engine:
+    with ninfer.Engine(small_multimodal, spec=spec, no_prefix_reuse=True, **VISION) as engine:
         cold = [engine.generate(each, **BRIEFLY) for each in (first, second)]
         one, other = prepare(engine, *first), prepare(engine, *second)
         assert one.prompt == other.prompt
         assert logprobs(cold[0]) != pytest.approx(logprobs(cold[1]), abs=0.01)
     with ninfer.Engine(
-        small_multimodal, spec=spec, media_cache_mib=0, kv_capacity=16384, max_concurrency=16, **SEEING
+        small_multimodal, spec=spec, media_cache_mib=0, kv_capacity=16384, max_concurrency=16, **VISION
     ) as engine:
         for turns in (1, 3, 5):  # which leaves checkpoints before the second image and after it
             engine.generate(first[:turns], **BRIEFLY)
@@ -179,7 +179,7 @@ def test_files_past_the_limit_on_tokens_are_not_opened(engine, monkeypatch):
 
 def test_the_memory_for_media_is_bounded(small_multimodal):
     """Decoding such an image takes 5.7 MiB, and 0.66 MiB stay."""
-    with ninfer.Engine(small_multimodal, media_live_mib=7, **SEEING) as engine:
+    with ninfer.Engine(small_multimodal, media_live_mib=7, **VISION) as engine:
         with pytest.raises(MediaLimitError, match=r"content\[0\] needs 8 MiB .* --media-live-mib"):
             prepare(engine, user(image(0, 576, 576)))
         for seed in range(4):  # the cache gives way
@@ -252,7 +252,7 @@ def test_refusals(engine, message, error, words):
 def test_a_template_that_drops_media_is_refused(small_multimodal, tmp_path):
     (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     with (
-        ninfer.Engine(small_multimodal, chat_template=tmp_path / "plain.jinja", **SEEING) as engine,
+        ninfer.Engine(small_multimodal, chat_template=tmp_path / "plain.jinja", **VISION) as engine,
         pytest.raises(PromptError, match="has no place in the chat template"),
     ):
         engine.generate([user(image(0))])

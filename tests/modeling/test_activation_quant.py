@@ -170,7 +170,7 @@ def test_the_plan_reports_the_format_that_passed_its_check(calibrated, monkeypat
     assert plugins.get("prefill activations") == (None if is_faulty else "fp8 where calibrated")
 
 
-def test_only_a_narrow_format_enters_the_identity_of_stored_contexts(small_qwen):
+def test_only_a_lowbit_format_enters_the_identity_of_stored_contexts(small_qwen):
     def identity(name):
         plan, runner = load("cpu", small_qwen, max_context=64, prefill_activations=name)
         return identify(plan.model_spec, runner.loaded_model)

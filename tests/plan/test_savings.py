@@ -37,7 +37,7 @@ def test_the_27b_holds_its_whole_context_on_a_24_gib_card():
 
 
 @pytest.mark.parametrize(("switch", "bits"), [("embedding_q4", 4.25), ("lm_head_q6", 6.25), ("embedding_on_host", 0)])
-def test_a_lever_shrinks_one_table(switch, bits):
+def test_a_saving_shrinks_one_table(switch, bits):
     pulled = plan(**{switch: True})
     assert plan().weights_bytes - pulled.weights_bytes == TABLE * (8.5 - bits) / 8
     assert pulled.host_bytes == (0 if bits else TABLE * 8.5 / 8)
@@ -74,7 +74,7 @@ def test_a_tied_table_follows_the_head(small_llama):
         ({"fit_context": 300000}, "--fit-context 300000 is beyond the 262144 tokens"),
     ],
 )
-def test_levers_that_cannot_work(options, message):
+def test_savings_that_cannot_work(options, message):
     with pytest.raises(OptionError, match=message):
         plan(**options)
 
@@ -87,7 +87,7 @@ def test_levers_that_cannot_work(options, message):
         ("--prefill-chunk 512", {"prefill_chunk": 512}),
     ],
 )
-def test_a_lever_gives_the_context_that_the_survey_promises(flags, options):
+def test_a_saving_gives_the_context_that_the_fit_report_promises(flags, options):
     short = plan(spec="dflash2", max_context=1000)  # shorter than the chunk and the drafter's window
     (saving,) = (each for each in short.fit_report.savings if each.flags == flags)
     assert saving.largest_context > short.fit_report.largest_context

@@ -7,7 +7,7 @@ import pytest
 from support.multimodal import image_file, noise
 from support.serving import CHAT, DIALECTS, MESSAGES, RESPONSES, asking, serving
 
-SEEING = {"vision": True, "max_media_tokens": 256, "max_context": 1024}
+VISION = {"vision": True, "max_media_tokens": 256, "max_context": 1024}
 PNG = image_file(noise(0, 64, 64, 3))
 PICTURE = f"<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>"
 
@@ -39,7 +39,7 @@ def user(*parts):
 
 @pytest.fixture(scope="module")
 def seeing_server(small_multimodal):
-    with serving(small_multimodal, max_concurrency=2, **SEEING) as served:
+    with serving(small_multimodal, max_concurrency=2, **VISION) as served:
         yield served
 
 
@@ -122,7 +122,7 @@ def test_a_bad_file_fails_only_its_own_request(seeing_server, route, tmp_path):
 
 @pytest.mark.parametrize("spec", [None, "mtp"])
 def test_the_goldens_through_each_sdk(tiny_dense, golden, test_data, spec):
-    with serving(tiny_dense, spec=spec, **SEEING) as served, served.openai() as openai, served.anthropic() as anthropic:
+    with serving(tiny_dense, spec=spec, **VISION) as served, served.openai() as openai, served.anthropic() as anthropic:
         for name, case in golden.items():
             if not name.startswith(("image", "video")):
                 continue

@@ -6,7 +6,7 @@ from ninfer.plugin import CheckpointError, OptionError, Sampling, Settings
 from ninfer_llama.template import TEMPLATES
 
 (LLAMA,) = TEMPLATES
-PROMPTER = InputProcessor(byte_checkpoint(), LLAMA, 999)
+PROCESSOR = InputProcessor(byte_checkpoint(), LLAMA, 999)
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,15 @@ def test_a_senseless_generation_config_is_named():
 
 
 def test_a_developer_message_is_a_system_message():
-    assert prompt_text(PROMPTER, [{"role": "developer", "content": "Hi"}]).startswith("<|im_start|>system\nHi")
+    assert prompt_text(PROCESSOR, [{"role": "developer", "content": "Hi"}]).startswith("<|im_start|>system\nHi")
 
 
 def test_all_output_is_answer():
     output = "<think>a</think>b"
-    assert scripted_stream(PROMPTER, [PROMPTER.tokenizer.encode_prompt(output)]).reply().text == output
+    assert scripted_stream(PROCESSOR, [PROCESSOR.tokenizer.encode_prompt(output)]).reply().text == output
 
 
 @pytest.mark.parametrize("settings", [{"thinking": True}, {"thinking_budget": 5}])
 def test_thinking_cannot_be_demanded(settings):
     with pytest.raises(OptionError, match="reason"):
-        PROMPTER.prepare(user("Hi"), Settings(**settings))
+        PROCESSOR.prepare(user("Hi"), Settings(**settings))

@@ -23,7 +23,7 @@ from ninfer.errors import ConstraintError, OptionError
 from ninfer_qwen36.calls.patterns import whole_match
 from ninfer_qwen36.template import QwenTemplate
 
-PROMPTER = byte_input_processor()
+PROCESSOR = byte_input_processor()
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -75,7 +75,7 @@ def test_a_required_strict_call_is_valid_under_its_schema(thinking):
     rng, keys = random.Random(0), set()
     for _ in range(12):
         reply = wander(
-            PROMPTER, rng, PHRASES, [STRICT], tool_choice="required", parallel_tool_calls=False, thinking=thinking
+            PROCESSOR, rng, PHRASES, [STRICT], tool_choice="required", parallel_tool_calls=False, thinking=thinking
         )
         assert (reply.finish_reason, reply.text) == ("tool_calls", "")
         for each in reply.tool_calls:
@@ -88,7 +88,7 @@ def test_a_required_strict_call_is_valid_under_its_schema(thinking):
 def test_whatever_is_read_as_a_strict_call_among_text_is_valid(parallel):
     rng, seen = random.Random(2), 0
     for _ in range(10):
-        reply = wander(PROMPTER, rng, PHRASES * 2, [STRICT], thinking=False, parallel_tool_calls=parallel)
+        reply = wander(PROCESSOR, rng, PHRASES * 2, [STRICT], thinking=False, parallel_tool_calls=parallel)
         assert parallel or len(reply.tool_calls) <= 1
         for each in reply.tool_calls:
             if each.name == "plot":
@@ -103,10 +103,10 @@ def strict(required=(), **properties):
 
 def delivered(output, tools, **settings):
     """The reply of a model that writes this under the masks, or None if they bar it."""
-    if not allows(PROMPTER, output, tools, thinking=False, **settings):
+    if not allows(PROCESSOR, output, tools, thinking=False, **settings):
         return None
-    tokens = PROMPTER.tokenizer.encode_prompt(output + "<|im_end|>")
-    reply = scripted_stream(PROMPTER, [tokens], tools=tools, thinking=False, **settings).reply()
+    tokens = PROCESSOR.tokenizer.encode_prompt(output + "<|im_end|>")
+    reply = scripted_stream(PROCESSOR, [tokens], tools=tools, thinking=False, **settings).reply()
     return reply.text, [
         (each.name, each.arguments if each.custom else json.loads(each.arguments)) for each in reply.tool_calls
     ]
@@ -230,7 +230,7 @@ def test_a_named_tool_is_called_exactly_once():
     rng = random.Random(1)
     settings = {"tool_choice": "required", "allowed_tools": "ping", "parallel_tool_calls": False}
     for _ in range(20):
-        reply = wander(PROMPTER, rng, PHRASES, [STRICT, LOOSE], **settings)
+        reply = wander(PROCESSOR, rng, PHRASES, [STRICT, LOOSE], **settings)
         assert [each.name for each in reply.tool_calls] == ["ping"]
         assert isinstance(json.loads(reply.tool_calls[0].arguments), dict)
 
@@ -257,12 +257,12 @@ PING = call("ping", anything="at all")
 )
 def test_what_each_choice_of_tools_allows(settings, allowed, barred):
     for output in allowed + barred:
-        verdict = allows(PROMPTER, output, [STRICT, LOOSE, PATCH], thinking=False, **settings)
+        verdict = allows(PROCESSOR, output, [STRICT, LOOSE, PATCH], thinking=False, **settings)
         assert verdict == (output in allowed), output
 
 
 def test_ordinary_tools_need_no_masks():
-    assert PROMPTER.prepare(user("Hi", [LOOSE]), Settings()).job.constraint is None
+    assert PROCESSOR.prepare(user("Hi", [LOOSE]), Settings()).job.constraint is None
 
 
 @pytest.mark.parametrize(
@@ -281,15 +281,15 @@ def test_ordinary_tools_need_no_masks():
 )
 def test_a_strict_schema_that_cannot_be_enforced_is_refused(parameters, problem):
     with pytest.raises(ConstraintError, match="strict tool plot") as refusal:
-        PROMPTER.prepare(user("Hi", [STRICT | {"parameters": parameters}]), Settings())
+        PROCESSOR.prepare(user("Hi", [STRICT | {"parameters": parameters}]), Settings())
     assert (refusal.value.subject, refusal.value.problem) == ("json_schema", problem)
 
 
 def test_a_choice_must_name_a_tool_that_exists():
     with pytest.raises(OptionError, match="names 'pong'"):
-        PROMPTER.prepare(user("Hi", [LOOSE]), Settings(allowed_tools="pong"))
+        PROCESSOR.prepare(user("Hi", [LOOSE]), Settings(allowed_tools="pong"))
     with pytest.raises(OptionError, match="needs at least one tool"):
-        PROMPTER.prepare(user("Hi"), Settings(tool_choice="required"))
+        PROCESSOR.prepare(user("Hi"), Settings(tool_choice="required"))
 
 
 def test_the_real_vocabulary_may_spell_a_call_as_it_always_does(test_data):

@@ -12,7 +12,7 @@ from ninfer.chat.from_json import read_tool
 from ninfer_qwen36.calls.json_prefix import JsonPrefix
 from ninfer_qwen36.template import QwenTemplate
 
-PROMPTER = byte_input_processor()
+PROCESSOR = byte_input_processor()
 PROPERTIES = {
     "text": {"type": "string"},
     "flag": {"type": "boolean"},
@@ -37,8 +37,8 @@ def call(name="run", **values):
 
 
 def stream(output, reason="stop", thinking=False, **settings):
-    tokens = PROMPTER.tokenizer.encode_prompt(output + ("<|im_end|>" if reason == "stop" else ""))
-    return scripted_stream(PROMPTER, [tokens], reason, TOOLS, thinking=thinking, **settings)
+    tokens = PROCESSOR.tokenizer.encode_prompt(output + ("<|im_end|>" if reason == "stop" else ""))
+    return scripted_stream(PROCESSOR, [tokens], reason, TOOLS, thinking=thinking, **settings)
 
 
 def arguments_of(output):
@@ -220,8 +220,8 @@ def test_long_json_that_goes_wrong_late_still_gives_valid_arguments():
 
 
 def test_a_stop_token_of_the_request_inside_a_value_is_no_limit_and_closes_nothing():
-    tokens = PROMPTER.tokenizer.encode_prompt(call(text="half|").partition("|")[0] + "|")
-    reply = scripted_stream(PROMPTER, [tokens], "stop", TOOLS, thinking=False, stop_token_id=tokens[-1]).reply()
+    tokens = PROCESSOR.tokenizer.encode_prompt(call(text="half|").partition("|")[0] + "|")
+    reply = scripted_stream(PROCESSOR, [tokens], "stop", TOOLS, thinking=False, stop_token_id=tokens[-1]).reply()
     assert (reply.finish_reason, reply.tool_calls, reply.unfinished_call.name) == ("stop", (), "run")
 
 
@@ -273,9 +273,9 @@ def test_grouping_changes_nothing_and_pieces_add_up_to_the_reply():
     rng, calls_seen = random.Random(1), 0
     for _ in range(400):
         reason, thinking = rng.choice(["stop", "length"]), rng.random() < 0.4
-        tokens = PROMPTER.tokenizer.encode_prompt("".join(rng.choices(SCRAPS, k=rng.randrange(1, 12))))
-        whole = scripted_stream(PROMPTER, [tokens], reason, TOOLS, thinking=thinking).reply()
-        *pieces, finish = scripted_stream(PROMPTER, random_groups(rng, tokens), reason, TOOLS, thinking=thinking)
+        tokens = PROCESSOR.tokenizer.encode_prompt("".join(rng.choices(SCRAPS, k=rng.randrange(1, 12))))
+        whole = scripted_stream(PROCESSOR, [tokens], reason, TOOLS, thinking=thinking).reply()
+        *pieces, finish = scripted_stream(PROCESSOR, random_groups(rng, tokens), reason, TOOLS, thinking=thinking)
         assert finish.reply == whole
         assert "".join(piece.text for piece in pieces if isinstance(piece, Text)) == whole.text
         assert "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)) == whole.reasoning

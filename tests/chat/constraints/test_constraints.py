@@ -13,8 +13,8 @@ from support.chat import allows, byte_input_processor, masks_along, user, wander
 from ninfer.chat.settings import Settings
 from ninfer.errors import ConstraintError, GenerationError, OptionError
 
-PROMPTER = byte_input_processor()
-encode = PROMPTER.tokenizer.encode_prompt
+PROCESSOR = byte_input_processor()
+encode = PROCESSOR.tokenizer.encode_prompt
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -29,7 +29,7 @@ PHRASES = ['"', "}", "]", "\n", "<think>", "<tool_call>"]
 
 
 def constraint(**settings):
-    return PROMPTER.prepare(user("Hi"), Settings(**settings)).job.constraint
+    return PROCESSOR.prepare(user("Hi"), Settings(**settings)).job.constraint
 
 
 def is_valid(text):
@@ -57,31 +57,31 @@ def is_valid(text):
 def test_any_answer_that_the_masks_allow_has_the_format(settings, holds):
     rng = random.Random(0)
     for thinking in (False, True) * 10:
-        reply = wander(PROMPTER, rng, PHRASES, thinking=thinking, **settings)
+        reply = wander(PROCESSOR, rng, PHRASES, thinking=thinking, **settings)
         assert holds(reply.text), reply.text
 
 
 def test_the_reasoning_is_free_but_cannot_end_the_turn():
-    assert allows(PROMPTER, "Any <tool_call> thing\n</think>\n\n{}", json_object=True)
-    assert not allows(PROMPTER, "Any thing", json_object=True)
-    assert not allows(PROMPTER, "</think>\n\n{", json_object=True)
+    assert allows(PROCESSOR, "Any <tool_call> thing\n</think>\n\n{}", json_object=True)
+    assert not allows(PROCESSOR, "Any thing", json_object=True)
+    assert not allows(PROCESSOR, "</think>\n\n{", json_object=True)
 
 
 def test_white_space_in_json_cannot_run_away():
-    assert allows(PROMPTER, json.dumps({"a": {"b": [1]}}, indent=4), json_object=True, thinking=False)
-    assert not allows(PROMPTER, "{" + " " * 100 + "}", json_object=True, thinking=False)
+    assert allows(PROCESSOR, json.dumps({"a": {"b": [1]}}, indent=4), json_object=True, thinking=False)
+    assert not allows(PROCESSOR, "{" + " " * 100 + "}", json_object=True, thinking=False)
 
 
 def test_the_grammar_starts_in_the_round_that_ends_the_reasoning():
     drafts = encode("a</think>\n\n{")
-    masks = masks_along(PROMPTER, constraint(json_object=True), drafts)
+    masks = masks_along(PROCESSOR, constraint(json_object=True), drafts)
     assert [np.flatnonzero(row).tolist() for row in masks[2:5]] == [encode("\n"), encode("\n"), encode("{")]
     assert (masks[5, encode('"')[0]], masks[5, encode("{")[0]]) == (True, False)
 
 
 def test_the_reasoning_may_hold_any_token_of_the_vocabulary_but_an_end_of_turn():
-    allowed = set(np.flatnonzero(masks_along(PROMPTER, constraint(json_object=True))[0]).tolist())
-    assert allowed == set(range(PROMPTER.tokenizer.size)) - set(encode("<|im_end|><|endoftext|>"))
+    allowed = set(np.flatnonzero(masks_along(PROCESSOR, constraint(json_object=True))[0]).tolist())
+    assert allowed == set(range(PROCESSOR.tokenizer.size)) - set(encode("<|im_end|><|endoftext|>"))
 
 
 def test_masks_along_drafts_are_the_masks_token_by_token():
@@ -89,14 +89,14 @@ def test_masks_along_drafts_are_the_masks_token_by_token():
     output = encode('Hm</think>\n\n{"name": "é", "age": 31, "children": []}<|im_end|><|im_end|>')
     plain, expected = constraint(json_schema=SCHEMA), []
     for token in output:
-        expected.append(masks_along(PROMPTER, plain)[0])
+        expected.append(masks_along(PROCESSOR, plain)[0])
         plain.advance([token])
     for _ in range(10):
         drafted, done = constraint(json_schema=SCHEMA), 0
         while done < len(output):
             right = output[done:-1][: rng.randrange(8)]
-            wrong = rng.choices(range(PROMPTER.tokenizer.size + 20), k=rng.randrange(4))
-            masks = masks_along(PROMPTER, drafted, right + wrong)
+            wrong = rng.choices(range(PROCESSOR.tokenizer.size + 20), k=rng.randrange(4))
+            masks = masks_along(PROCESSOR, drafted, right + wrong)
             np.testing.assert_array_equal(masks[: len(right) + 1], expected[done : done + len(right) + 1])
             drafted.advance(output[done : done + len(right) + 1])
             done += len(right) + 1
@@ -107,11 +107,11 @@ DEAD_END = 'start: "a" | "b" "c" never\nnever: never "x"'
 
 def test_a_dead_end_fails_only_if_the_output_goes_there():
     masks = constraint(grammar=DEAD_END, thinking=False)
-    assert not masks_along(PROMPTER, masks, encode("bc"))[2].any()
-    assert np.flatnonzero(masks_along(PROMPTER, masks)[0]).tolist() == encode("ab")
+    assert not masks_along(PROCESSOR, masks, encode("bc"))[2].any()
+    assert np.flatnonzero(masks_along(PROCESSOR, masks)[0]).tolist() == encode("ab")
     with pytest.raises(GenerationError, match="no way to go on"):
         masks.advance(encode("bc"))
-        masks_along(PROMPTER, masks)
+        masks_along(PROCESSOR, masks)
 
 
 def nested(depth):

@@ -11,11 +11,11 @@ from support.chat import allows, byte_input_processor
 
 from ninfer.errors import ConstraintError
 
-PROMPTER = byte_input_processor()
+PROCESSOR = byte_input_processor()
 
 
 def takes(schema, value, **settings):
-    return allows(PROMPTER, json.dumps(value), json_schema=schema, thinking=False, **settings)
+    return allows(PROCESSOR, json.dumps(value), json_schema=schema, thinking=False, **settings)
 
 
 class Cat(pydantic.BaseModel):

@@ -89,7 +89,7 @@ def defined(lowbit_format, x, weights, name):
     return lowbit_format.product(x, values, lowbit_format.row_scales(values, own))
 
 
-def test_products_follow_the_definition_and_float64(device, lowbit_format):
+def test_products_follow_the_reference_and_float64(device, lowbit_format):
     names = ("nvfp4", "nvfp4") if lowbit_format is NVFP4 else ("q5", "fp8")
     parts = {"first": (random(0, 136, 328), names[0]), "second": (random(1, 40, 328), names[1])}
     parts["sensitive"] = random(2, 8, 328), "bf16"

@@ -80,6 +80,6 @@ def one_round(device, seed):
 
 
 @pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
-def test_the_kernels_follow_their_definitions(device):
+def test_the_kernels_follow_their_references(device):
     for seed in range(30):
         assert one_round(device, seed) == one_round(open_test_device("cpu"), seed), seed
