@@ -128,8 +128,6 @@ def test_a_repeated_parameter_keeps_its_last_value():
         call(text="a").replace("\n<", "\n  <"),
         call(text="a").replace("<parameter=", "<parameter>"),
         call(text="a").partition("\n</parameter>")[0],
-        call(text="a").replace("</parameter>", "</parameter>\n</parameter>"),
-        call(text="a").replace("</parameter>", "</parameter>" * 3).replace("\n", ""),
         call(text="a").replace("<function=run>", "<function=run>\n<function=run>"),
         '<tool_call>\n<name>run</name>\n<arguments>{"text": "a"}</arguments>\n</tool_call>',
         *(call(text="a").replace("</parameter>", scrap) for scrap in ("</", "<parameter>", "/parameter>")),

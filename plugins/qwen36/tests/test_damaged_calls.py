@@ -235,7 +235,6 @@ ONE_LINE = ["notes.txt", "two words", "7", "a=b"]
         "<parameter={key}> \n{value}\n</parameter>",
         '<parameter={key} type="string">\n{value}\n</parameter>',
         '<parameter name="{key}" string="true">\n{value}\n</parameter>',
-        "<parameter={key}>\n{value}\n</{key}>\n</parameter>",
         "<parameter={key}>\n{value}\n</parameter>\n</{key}>",
         "<parameter={key}>\n{value}\n</parameter>\n</think>",
         "<parameter={key}>\n{value}\n</parameter>\n</function>",
@@ -256,12 +255,6 @@ def test_damage_around_any_value(form):
 @pytest.mark.parametrize(
     "form",
     [
-        "<parameter={key}>\n{value}\n</function>\n</parameter>",
-        "<parameter={key}>\n{value}\n</think>\n</parameter>",
-        "<parameter={key}>\n{value}\n</param>\n</parameter>",
-        "<parameter={key}>\n{value}\n</{key}>\n</think>\n</parameter>",
-        "<parameter={key}>\n{value}</{key}>\n</parameter>",
-        "<parameter={key}>{value}</{key}></parameter>",
         "<parameter={key}>\n{value}\n</force>",
         "<parameter={key}={value}\n</parameter>",
         "<parameter={key}={value}</parameter>",
@@ -289,15 +282,6 @@ def test_a_value_inside_its_opener(parameter, value):
     for _ in range(10):
         output, arguments = around(rng, "path", parameter, value)
         check(rng, output, "", [("edit", arguments)])
-
-
-def test_an_undeclared_parameter_after_a_dropped_closer():
-    rng = random.Random(9)
-    for _ in range(60):
-        value, extra = rng.choice(ONE_LINE), rng.choice(["b", "two\nlines"])
-        parameters = f"<parameter=path>\n{value}\n<parameter=extra>\n{extra}\n</parameter>"
-        output, arguments = around(rng, "path", parameters, value)
-        check(rng, output, "", [("edit", arguments | {"extra": extra})])
 
 
 @pytest.mark.parametrize("between", ["<parameter=line>", "\n</parameter=line>"])
@@ -333,6 +317,14 @@ def test_a_turn_that_ends_inside_a_closer():
         "a\n</think>\n\nb",
         "a\n</content>\nb",
         "a\n</div>",
+        "a\n</parameter>",
+        "a\n</function>",
+        "a\n</tool_call>",
+        "a\n</think>",
+        "a\n</content>",
+        "a</content>",
+        "a\n<parameter=extra>\nb",
+        "a\n</parameter>\nb",
         "a\n</path>",
         "a\n<parameter=content>",
         "a\n<parameter=content>\nb",

@@ -2,8 +2,8 @@
 
 The well-formed reading wins: a value runs to the </parameter> that pairs with its opener and that the rest of a call
 follows. If the turn ends without one, the value ends at the first tag that could have ended it. Text is passed on up
-to the first such tag, and held from there until the matter is settled. Closers that close nothing in the value are
-dropped from its end, unless they could end a quoted fragment.
+to the first such tag, and held from there until the matter is settled. A value that lacks its own closer
+also loses the closers at its end that close nothing in it.
 """
 
 import operator
@@ -35,7 +35,7 @@ _CLOSER_SCRAPS = (
     *("\n<parameter>"[:length] for length in range(2, 13)),
 )
 _LINE_END, _NOT_PADDING = re.compile("\n"), re.compile(r"[^> \t]")
-_KEY_WORD, _WORD = re.compile(r"[\w.-]+"), re.compile(r"[\w./-]+")
+_WORD = re.compile(r"[\w./-]+")
 _FUNCTION_OPENER = re.compile(f"{FUNCTION_START}{KEY}>")
 _OUTSIDE_QUOTES = re.compile(r"""(?s)(?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+""")
 _PLAIN = re.compile(f"[^{NOT_PLAIN}]")
@@ -67,8 +67,7 @@ class ValueReader:
         self._possible: Tag | None = None
         self._doubled: Tag | None = None  # a repeat of the opener, at the start of the value
         # Runs of stray closers: each maps the position of what follows a run to the run's start. A run is dropped if
-        # the value ends there. The first map counts if the value has its own closer, and the second if it has none.
-        self._sure_strays: dict[int, int] = {}
+        # the value ends there without its own closer.
         self._strays: dict[int, int] = {}
         self._closers_end = 0  # where the latest run of closers ends
 
@@ -191,7 +190,7 @@ class ValueReader:
         if tag.name == self._key and (yield from source.markup_follows(tag.end)):  # it stands in for the closer
             after = (yield from source.next_tag(tag.end))[1]
             return not (after and self._is_closer(after))
-        return tag.name not in self._keys.given and bool(_KEY_WORD.fullmatch(tag.name)) and self._is_plain_line(tag)
+        return False
 
     def _note_stray(self, tag: Tag) -> Reading[None]:
         """Notes a closer that closes nothing in the value, and so is damage if the value ends right after it."""
@@ -210,11 +209,6 @@ class ValueReader:
         if source.text.find(f"<{word}", self._start, start) >= 0 or self._in_fence(tag):
             return
         self._strays[following] = start
-        # If the value's own closer follows, this one may end a quoted fragment, unless it is named after the key.
-        first = attrs.evolve(tag, start=self._sure_strays.get(tag.start, tag.start))
-        is_introduced = source.text[max(self._start, first.start - 16) : first.start].rstrip().endswith(":")
-        if (tag.closes_markup and self._is_plain_line(first)) or (is_key and not is_introduced):
-            self._sure_strays[following] = first.start
 
     def _closer_ends_value(self, tag: Tag) -> Reading[bool]:
         source = self._source
@@ -233,8 +227,6 @@ class ValueReader:
             if is_own and source.is_end(at):
                 return source.stopped
             self._note(tag, likely=True)
-        elif is_own and after and after.exact and self._is_closer(after) and self._is_plain_line(tag):
-            return True  # the closer is doubled
         elif after and (after.ends_call or (self._is_closer(after) and not self._is_text)):
             at, after = yield from self._after_closers(tag)
             if is_own and (source.is_end(at) or _opens_call(after) or not self._is_text):
@@ -278,11 +270,6 @@ class ValueReader:
         """Whether the value up to the tag is one line, such as a path, that does not lead up to a quotation."""
         before = self._source.text[self._start : min(tag.start, self._start + 1000)].strip()
         return bool(before) and "\n" not in before and not before.endswith(":") and "```" not in before
-
-    def _is_plain_line(self, tag: Tag) -> bool:
-        """Whether the value so far is one line that holds no "<", and the tag stands where the call's own would."""
-        in_place = self._source.starts_line(tag.start) or not self._framed
-        return in_place and self._is_one_line(tag) and self._source.text.find("<", self._start, tag.start) < 0
 
     def _in_fence(self, tag: Tag) -> bool:
         return self._source.text.count("```", self._start, tag.start) % 2 == 1
@@ -339,7 +326,7 @@ class ValueReader:
 
     def _end(self, at: int, tag: Tag | None) -> int:
         is_closed = tag is not None and self._is_closer(tag)
-        end = self._before_newline((self._sure_strays if is_closed else self._strays).get(at, at))
+        end = self._before_newline(at if is_closed else self._strays.get(at, at))
         self._pass_on(self._before_scrap(end, operator.eq) if not is_closed else end)
         return tag.end if tag and tag.kind is Kind.OTHER and tag.closes else at
 
