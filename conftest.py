@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import math
 import os
 import signal
@@ -129,3 +130,9 @@ def steady_round_times(monkeypatch):
         learn(policy, choice, reports, 0.006 + 0.0003 * len(reports) * choice.width)
 
     monkeypatch.setattr(WidthPolicy, "learn", with_steady_time)
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """Undoes the --log-level of any command that ran in this process, so that `caplog` sees every record."""
+    logging.getLogger("ninfer").setLevel(logging.NOTSET)
