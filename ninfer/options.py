@@ -136,9 +136,13 @@ class CacheOptions:
         minimum=0, maximum=1 << 30, choices=("auto",),
     )  # fmt: skip
     host_context_percent: int | None = _cache(
-        int, None, "largest share of the free RAM for it; in place of auto, its size", minimum=1, maximum=100
+        int,
+        None,
+        "largest share of the free RAM for the cache; in place of auto, the size of the cache",
+        minimum=1,
+        maximum=100,
     )
-    host_headroom_mib: int = _cache(int, 1024, "RAM that it leaves free, since it cannot be swapped", minimum=0)
+    host_headroom_mib: int = _cache(int, 1024, "RAM that the cache leaves free, since its own is pinned", minimum=0)
     host_checkpoints: int | None = _cache(
         int, None, "add room for this many states to that RAM, in place of auto's 8", minimum=0, maximum=1 << 20
     )
@@ -150,10 +154,15 @@ class CacheOptions:
     )
     context_store: str | None = _cache(str, None, "folder in which the cache outlasts a restart", metavar="DIR")
     context_store_max_gib: float | None = _cache(
-        float, None, "its size (default: half of the free disk)", minimum=0.001, maximum=1 << 30, needs="context_store"
+        float,
+        None,
+        "size limit of the store (default: half of the free disk)",
+        minimum=0.001,
+        maximum=1 << 30,
+        needs="context_store",
     )
     context_store_ttl_hours: float = _cache(
-        float, 168.0, "how long it keeps what is unused; 0: for ever", minimum=0, needs="context_store"
+        float, 168.0, "how long the store keeps what is unused; 0: for ever", minimum=0, needs="context_store"
     )
     context_store_idle_seconds: float = _cache(
         float, 30.0, "write what has been unused this long; 0: only before eviction and at the end",
@@ -182,10 +191,12 @@ class Options(CacheOptions):
 
     model: str = attrs.field(converter=os.fspath)
     device: int | str | None = _kernels(
-        int, None, "CUDA device index, cpu, or numpy for the slow definitions (default: 0, or cpu without a GPU)",
+        int, None, "CUDA device index, cpu, or numpy for the slow reference code (default: 0, or cpu without a GPU)",
         minimum=0, choices=("cpu", "numpy"),
     )  # fmt: skip
-    threads: int | None = _kernels(int, None, "on the CPU (default: its physical cores)", minimum=1, maximum=512)
+    threads: int | None = _kernels(
+        int, None, "threads to use on the CPU (default: its physical cores)", minimum=1, maximum=512
+    )
     weights: str | None = _model(str, None, "quantise while loading (default: as stored)", metavar="SCHEME")
     kv_dtype: str = _memory(str, "bf16", "format of the KV cache", metavar="CODEC")
     max_context: int | str | None = _memory(
@@ -244,7 +255,7 @@ class Options(CacheOptions):
     allow_private_media: bool = _vision(
         bool, False, "let a server's clients name media at loopback, private and link-local addresses", needs="vision"
     )
-    random_weights: bool = _model(bool, False, "make up the weights instead of reading them, to measure speed")
+    random_weights: bool = _model(bool, False, "use random (dummy) weights instead of reading them, to measure speed")
     no_cuda_graph: bool = _kernels(bool, False, "launch decode kernels one by one")
     portable_kernels: bool = _kernels(bool, False, "use only what an RTX 3090 has; on the CPU, no AVX2")
     plugin_options: Mapping[str, Any] = attrs.field(factory=dict)  # values of the options that plugins declare

@@ -74,8 +74,12 @@ class Settings:
     top_k: int | None = option(int, None, "sample from the k likeliest tokens; 0: the preset, -1: all", minimum=-1)
     top_p: float | None = option(float, None, "sample from this much of the probability", minimum=0, maximum=1)
     min_p: float | None = option(float, None, "drop tokens below this share of the likeliest", minimum=0, maximum=1)
-    presence_penalty: float | None = option(float, None, "taken from tokens already output", minimum=-2, maximum=2)
-    frequency_penalty: float | None = option(float, None, "the same, for each time output", minimum=-2, maximum=2)
+    presence_penalty: float | None = option(
+        float, None, "subtracted from the logit of each token already output", minimum=-2, maximum=2
+    )
+    frequency_penalty: float | None = option(
+        float, None, "subtracted from a token's logit for each time it was output", minimum=-2, maximum=2
+    )
     repetition_penalty: float | None = option(
         float, None, "scales down the logits of tokens in the prompt or the output; 1 is off", minimum=0.01, maximum=100
     )

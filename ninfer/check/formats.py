@@ -62,9 +62,9 @@ def _run(weight_format: WeightFormat, rows: int, device: Device) -> Results:
         batch, x = inputs(*_SHAPES[name], features)
         results[f"gated matmul, {name}"] = Values(device.download(gated_linear(batch, x, gated)), 2 * _ROUNDED)
         choices = np.random.default_rng(5).random((batch.tokens, count)).argsort(axis=1)[:, :2].astype(np.int32)
-        shares = on_device(device, normal(6, *choices.shape).astype(np.float32))
-        outputs = device.scratch("expert terms", (*choices.shape, features), np.float32)
-        expert_mlps(batch, x, on_device(device, choices), shares, gated, down, outputs)
+        routing = on_device(device, normal(6, *choices.shape).astype(np.float32))
+        outputs = device.scratch("checked experts", (*choices.shape, features), np.float32)
+        expert_mlps(batch, x, on_device(device, choices), routing, gated, down, outputs)
         results[f"experts, {name}"] = Values(device.download(outputs), 2 * _ROUNDED)
     return results
 

@@ -27,7 +27,13 @@ _SHORT_PROMPT = 64
 
 _FLAGS = [
     Option("prefill_tokens", int, 7680, "length of the prompt that prefill is timed on; 0 leaves it out", minimum=0),
-    Option("first_token_prompt", int, None, "the same for the first token's time (default: 64)", minimum=0),
+    Option(
+        "first_token_prompt",
+        int,
+        None,
+        "length of the prompt that the first token is timed on (default: 64)",
+        minimum=0,
+    ),
     Option("neighbour_prefill", int, 0, "time the longest gap between tokens beside a prompt this long", minimum=0),
     Option("turn_tokens", int, 0, "time the first token of a cached conversation with so many new tokens", minimum=0),
     Option("turn_context", int, 8192, "length of that conversation's cached history", minimum=PAGE_TOKENS),

@@ -31,8 +31,8 @@ _ONLY = Option("only", str, (), "run only the cases whose names hold this", repe
 def command(registry: Registry) -> Command:
     return Command(
         "ninfer check [flags]",
-        "Runs the kernels of every installed plugin on random data, and compares them with their NumPy definitions. "
-        "Needs no model. Exits with status 1 if any differs.",
+        "Runs the kernels of every installed plugin on random data, and compares them with their reference "
+        "implementations in NumPy. Needs no model. Exits with status 1 if any differs.",
         {"check": [_ONLY, JSON, *_DEVICE_FLAGS]},
         takes_model=False,
     )
@@ -73,7 +73,7 @@ def find_target(options: Options) -> Target:
     card = find_card(options)
     compiler = None if card or options.device == "numpy" else find_c_compiler(options.portable_kernels)
     if not (card or compiler):
-        raise OptionError("NumPy runs the definitions themselves, so there is nothing to check; use another --device")
+        raise OptionError("NumPy is the reference implementation, so there is nothing to check; use another --device")
     return Target(card, compiler, functools.partial(open_device, gpu_index(options), card, compiler, options.threads))
 
 

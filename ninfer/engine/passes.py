@@ -29,7 +29,7 @@ from ninfer.ops.verify.op import REPORT, accept, begin_round, end_round
 
 HiddenReader = Callable[[Batch, Tensor], None]
 
-_NORMS_A_LAYER = 2  # with another number, a chunk's parts are only less even
+_NORMS_A_LAYER = 2  # a model with another number still works, but its interleaved rounds are less evenly spaced
 
 
 def _forward(loaded_model: LoadedModel, batch: Batch) -> Features:

@@ -153,9 +153,8 @@ class Request:
             self._first_token_at = now
             self._statistics = attrs.evolve(so_far, prefill_seconds=now - (self.started_at or now))
             return
-        inserted = max(
-            0, self._inserted_until - self.sequence.output_length
-        )  # forced tokens are verified, but are no drafts
+        # Forced tokens are verified, but do not count as drafts.
+        inserted = max(0, self._inserted_until - self.sequence.output_length)
         self._statistics = attrs.evolve(
             so_far,
             decode_seconds=now - self._first_token_at,

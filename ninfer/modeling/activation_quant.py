@@ -127,5 +127,5 @@ class ActivationQuant:
             except DeviceError as refusal:
                 return str(refusal)
             if not error < _TOLERANCE:
-                return f"{next(iter(matrix.parts))} is {error:.1%} from its definition"
+                return f"{next(iter(matrix.parts))} differs from the reference implementation by {error:.1%}"
         return None

@@ -73,9 +73,8 @@ class Choices:
         self._fill_slots()
         body = None
         for position, index in enumerate(list(self._running)):
-            body = self._follow(
-                index, 0 if position else _POLL_SECONDS
-            )  # all are in one batch, so only the first waits
+            # All the choices are in one batch, so only the first waits.
+            body = self._follow(index, 0 if position else _POLL_SECONDS)
         if body is None or self._running or self._upcoming():
             return None
         replies, reuses = zip(*(self._finished[index] for index in sorted(self._finished)), strict=True)

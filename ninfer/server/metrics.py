@@ -84,7 +84,7 @@ class Metrics:
             ("spec_decode_rounds", "Rounds of ended requests that had drafts", totals.speculative_rounds),
             ("spec_decode_draft_tokens", "Draft tokens that those rounds verified", totals.drafted_tokens),
             ("spec_decode_accepted_tokens", "Draft tokens that those rounds kept", totals.accepted_tokens),
-            ("preemptions", "Times a request was paused for lack of KV pages", totals.preemptions),
+            ("preemptions", "Times a request was preempted for lack of KV pages", totals.preemptions),
         ]
         yield from (GaugeMetricFamily(f"ninfer_{name}", about, value) for name, about, value in gauges)
         yield from (CounterMetricFamily(f"ninfer_{name}", about, value) for name, about, value in counters)

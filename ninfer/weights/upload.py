@@ -92,9 +92,8 @@ def _plane_slabs(matrix: CudaMatrix, part: MatrixPart) -> list[range]:
 def _repack_slab(device: Device, matrix: CudaMatrix, part: MatrixPart, slab: range, planes: Planes) -> None:
     rows, records = len(slab) + -len(slab) % TILE_ROWS, matrix.layout.records
     widths = {name: records * nbytes for name, nbytes in part.format.plane_bytes.items()}
-    staged = device.scratch(
-        Scratch.DEQUANTISED, (rows * sum(widths.values()),), np.uint8
-    )  # prefill's buffer is idle now
+    # The prefill's buffer is idle while weights load.
+    staged = device.scratch(Scratch.DEQUANTISED, (rows * sum(widths.values()),), np.uint8)
     targets: list[Argument] = [None] * 3
     for index, (name, width) in enumerate(widths.items()):
         targets[index] = target = staged.view((rows, width))

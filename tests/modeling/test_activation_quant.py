@@ -149,7 +149,7 @@ def test_a_failed_check_stops_what_was_asked_for_and_turns_the_default_off(calib
         runner = launch.load(plan, FaultyDevice(ada), None)
         return identify(plan.model_spec, runner.loaded_model), logits_along(runner, checkpoints.PROMPT[:70], [1])
 
-    with pytest.raises(DeviceError, match=r"fp8 fails its check.* from its definition.* --prefill-activations bf16"):
+    with pytest.raises(DeviceError, match=r"fp8 fails its check.* from the reference.* --prefill-activations bf16"):
         start(prefill_activations="fp8")
     with caplog.at_level(logging.WARNING, "ninfer"):
         identity, logits = start()

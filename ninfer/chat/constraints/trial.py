@@ -55,9 +55,8 @@ def _try_out(tokenizer: llguidance.LLTokenizer, entry: dict[str, Any]) -> None:
     first = next((token for token, allowed in enumerate(matcher.compute_logit_bias()[:256]) if allowed), None)
     if first is not None and matcher.consume_token(first):
         matcher.rollback(1)
-    warnings = [
-        each for each in matcher.get_grammar_warnings() if not each.startswith("oneOf")
-    ]  # we ask for its coercion
+    # ninfer asks for oneOf to be coerced to anyOf, so that warning is expected.
+    warnings = [each for each in matcher.get_grammar_warnings() if not each.startswith("oneOf")]
     if problem := matcher.get_error() or "; ".join(warnings):
         raise ValueError(problem)
 

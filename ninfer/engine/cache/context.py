@@ -26,7 +26,7 @@ class CacheState:
     """The prefix cache's part of a request."""
 
     keys: bytes = b""  # the prompt's cache keys; empty if the request bypasses the cache
-    boundaries: tuple[int, ...] = ()  # these two are as in Job
+    boundaries: tuple[int, ...] = ()  # this field and the next mean what they do in Job
     turns: tuple[int, ...] = ()
     plan: SnapshotPlan = attrs.field(factory=lambda: SnapshotPlan([], {}))
     leased: list[Node] = attrs.field(factory=list)  # the nodes whose pages it has borrowed

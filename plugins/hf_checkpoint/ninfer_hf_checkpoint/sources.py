@@ -75,9 +75,8 @@ class HubRepository:
         if isinstance(hub.try_to_load_from_cache(self.repository, name, revision=self.commit), str):
             return None
         try:
-            found = hub.parse_safetensors_file_metadata(
-                self.repository, name, revision=self.commit
-            )  # by range requests
+            # This reads the header alone, by HTTP range requests.
+            found = hub.parse_safetensors_file_metadata(self.repository, name, revision=self.commit)
         except Exception as error:  # the HTTP library's errors, and the hub's own
             raise CheckpointError(
                 f"cannot read the header of {name} of {self.repository}: {_explain(error)}"

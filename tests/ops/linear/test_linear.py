@@ -32,7 +32,7 @@ def random(seed, *shape):
 
 
 def tolerance(device, name, usual):
-    """The CPU's kernels round activations to 8 bits for integer formats. test_native_linear.py allows for that."""
+    """The CPU's kernels round activations to 8 bits for integer formats. test_cpu_linear.py allows for that."""
     return 7e-3 if device.native and name in ("q4", "q5", "q6", "q8") else usual
 
 
