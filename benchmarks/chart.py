@@ -11,7 +11,7 @@ from pathlib import Path
 from targets import FIGURES, shown
 
 WIDTH, LEFT, BAR_WIDTH, TOP, STEP = 720, 230, 380, 52, 22  # pixels
-MET, MISSED, TRACK, INK = "#2f7d6d", "#c7702b", "#e6e6e6", "#222"
+BAR, TRACK, INK = "#2f7d6d", "#e6e6e6", "#222"
 
 
 def share(row, value):
@@ -19,12 +19,11 @@ def share(row, value):
 
 
 def bar(row, y):
-    length, mark = (BAR_WIDTH * min(1, share(row, row[key])) for key in ("value", "target"))
+    length = BAR_WIDTH * min(1, share(row, row["value"]))
     return (
         f'<text x="{LEFT - 8}" y="{y + 11}" text-anchor="end">{escape(row["title"])}</text>'
         f'<rect x="{LEFT}" y="{y}" width="{BAR_WIDTH}" height="14" fill="{TRACK}"/>'
-        f'<rect x="{LEFT}" y="{y}" width="{length:.1f}" height="14" fill="{MET if row["met"] else MISSED}"/>'
-        f'<path d="M{LEFT + mark:.1f} {y - 2}v18" stroke="{INK}" stroke-width="2"/>'
+        f'<rect x="{LEFT}" y="{y}" width="{length:.1f}" height="14" fill="{BAR}"/>'
         f'<text x="{LEFT + BAR_WIDTH + 8}" y="{y + 11}">{shown(row["figure"], row["value"])}</text>'
     )
 
@@ -37,7 +36,7 @@ def draw(rows):
             f'font-size="12" fill="{INK}">',
             '<rect width="100%" height="100%" fill="#fff"/>',
             f'<text x="10" y="20" font-size="14" font-weight="bold">{escape(devices)}, random weights</text>',
-            '<text x="10" y="38">A full bar is the physical limit. The mark is the target; orange misses it.</text>',
+            '<text x="10" y="38">A full bar is the physical limit.</text>',
             *(bar(row, TOP + STEP * index) for index, row in enumerate(rows)),
             "</svg>",
         ]
