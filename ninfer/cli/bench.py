@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+from collections.abc import Iterator
 from importlib import metadata
 
 import attrs
@@ -158,11 +159,17 @@ def _measure(plans: list[ResidencyPlan], arguments: Arguments) -> Json:
                 figures["memory_in_use_bytes"] = session.runtime.memory_in_use()
             if arguments["kernels"]:
                 profiles += [round_kernels(session, decode) for decode in _decodes(arguments)]
-                prompts = [work for work in _prompts(arguments).values() if isinstance(work, Prefill) and each is plan]
-                profiles += [chunk_kernels(session, work.tokens) for work in prompts if work.tokens > 1]
-                if each is plan and isinstance(turn := _prompts(arguments)["turn"], Turn):
-                    profiles.append(turn_kernels(session, turn))
+            if arguments["kernels"] and each is plan:
+                profiles += _prompt_profiles(session, arguments)
     return figures | {"decode": sweep[0], "sweep": sweep, "kernels": profiles}
+
+
+def _prompt_profiles(session: Session, arguments: Arguments) -> Iterator[Json]:
+    for work in _prompts(arguments).values():
+        if isinstance(work, Turn):
+            yield turn_kernels(session, work)
+        elif isinstance(work, Prefill) and work.tokens > 1:
+            yield chunk_kernels(session, work.tokens)
 
 
 def _decode(session: Session, decode: Decode, repeats: int, bandwidth: float | None) -> Json:

@@ -185,9 +185,8 @@ class ValueReader:
             return True
         if not self._is_text or self._keys.awaits(tag.name):
             return True
-        if not in_place:
-            return False
-        if tag.name == self._key and (yield from source.markup_follows(tag.end)):  # it stands in for the closer
+        # A repeat of the value's own opener may stand in for its closer.
+        if in_place and tag.name == self._key and (yield from source.markup_follows(tag.end)):
             after = (yield from source.next_tag(tag.end))[1]
             return not (after and self._is_closer(after))
         return False
