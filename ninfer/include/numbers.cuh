@@ -118,6 +118,25 @@ DEV T block_max(T value) {
   return block_reduce(value, [](T v) { return warp_max(v); });
 }
 
+struct PrefixSum {
+  int before, total;  // the sums over the threads before this one, and over all
+};
+
+// An exclusive prefix sum (a scan) over the block. Every thread must take part.
+DEV PrefixSum block_prefix_sum(int value) {
+  __shared__ int of_warp[32];
+  int sum = value;
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_sync(ALL_LANES, sum, lane_index() - distance);
+    if (lane_index() >= distance) sum += before;
+  }
+  __syncthreads();  // an earlier scan may still be reading
+  if (lane_index() == 31) of_warp[warp_index()] = sum;
+  __syncthreads();
+  const int of_lane = lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : 0;
+  return {sum - value + warp_sum(lane_index() < warp_index() ? of_lane : 0), warp_sum(of_lane)};
+}
+
 // Packs a candidate's score and index into one sort key for argmax and top-k. The better candidate has the larger key,
 // and no two keys are equal.
 DEV u64 key_of(float score, int index) {

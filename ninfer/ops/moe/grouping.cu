@@ -1,7 +1,6 @@
 // Prepares the MoE grouped GEMM: sorts the (token, expert) pairs by expert, and cuts them into groups. See expert_mlps
 // in moe/op.py.
 #include "grouping.cuh"
-#include "prefix_sum.cuh"
 
 // Calls visit(pair, expert) for each pair that has an expert. The loads are issued ahead of the visits, to hide their
 // latency.
@@ -35,8 +34,8 @@ KERNEL(1024) group_pairs(const int* choices, int pairs, int experts, int group_s
   __syncthreads();
 
   const int expert = threadIdx.x, count = expert < experts ? places[expert] : 0;
-  const int first = prefix_sum(count).before;
-  Group* mine = groups + prefix_sum(ceil_div(count, group_size)).before;
+  const int first = block_prefix_sum(count).before;
+  Group* mine = groups + block_prefix_sum(ceil_div(count, group_size)).before;
   if (blockIdx.x == 0)
     for (int done = 0; done < count; done += group_size)
       *mine++ = {expert, first + done, min(group_size, count - done)};

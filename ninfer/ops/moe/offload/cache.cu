@@ -1,8 +1,6 @@
 // The GPU's side of the expert cache. Between a layer's routing and its matmuls, `locate_experts` looks the chosen
 // experts up and gives slots to those that are missing, and `fetch_experts` copies them in from pinned RAM. So a round
 // never waits for the host. Experts are numbered through all layers, and slots through all pools.
-#include "../prefix_sum.cuh"
-
 constexpr int EMPTY = -1;
 
 // A slot that may be taken if it still holds this expert, with this count of uses. policy.py ranks them.
@@ -72,13 +70,13 @@ KERNEL(1024) locate_experts(int* choices, int pairs, int per_token, int first_ex
 
   const bool missing = chosen[thread] && slot == EMPTY;
   if (admits && chosen[thread]) uses[expert] = used + 1;  // which also protects it from the eviction below
-  const auto [place, totals] = prefix_sum(chosen[thread] << 16 | missing);
+  const auto [place, totals] = block_prefix_sum(chosen[thread] << 16 | missing);
   const int misses = totals & 0xffff, miss = place & 0xffff;
   int admitted = 0;
   if (misses > 0 && next < length) {
     const bool unchanged = victim.slot != EMPTY && owners[victim.slot] == victim.expert &&
                            (victim.expert == EMPTY || uses[victim.expert] == victim.uses);
-    const auto [taker, available] = prefix_sum(unchanged);
+    const auto [taker, available] = block_prefix_sum(unchanged);
     admitted = min(misses, available);
     if (unchanged && taker < misses) {
       given[taker] = victim.slot;

@@ -44,20 +44,6 @@ KERNEL(128) score_blocks(const Span* spans, int width, int first, int slab, floa
   }
 }
 
-// Returns the sum of `value` over the threads before this one. The whole block must call it.
-DEV int sum_before(int value) {
-  __shared__ int of_warp[32];
-  int sum = value;
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const int other = __shfl_sync(ALL_LANES, sum, lane_index() - distance);
-    if (lane_index() >= distance) sum += other;
-  }
-  __syncthreads();  // an earlier call may still be reading
-  if (lane_index() == 31) of_warp[warp_index()] = sum;
-  __syncthreads();
-  return sum - value + warp_sum(lane_index() < warp_index() ? of_warp[lane_index()] : 0);
-}
-
 // Calls visit(rank) for this thread's share of the blocks. A rank is a score's 31 bits, which order as the score does
 // since it is not negative, and then 24 bits that fall as the block's index rises. So no two ranks are equal.
 constexpr int INDEX_BITS = 24, RANK_BITS = 55, INDEX_MASK = (1 << INDEX_BITS) - 1;
@@ -105,7 +91,7 @@ KERNEL(THREADS) select_blocks(const Span* spans, int width, int first, int slab,
     __syncthreads();
     int mine = 0;
     UNROLL for (int i = 0; i < THREAD_DIGITS; i++) mine += counts[my_top - i];
-    int left = wanted - sum_before(mine);
+    int left = wanted - block_prefix_sum(mine).before;
     UNROLL_BY(1) for (int digit = my_top; left > 0 && digit > my_top - THREAD_DIGITS; left -= counts[digit--]) {
       if (left > counts[digit]) continue;
       found_digit = digit;
@@ -118,7 +104,7 @@ KERNEL(THREADS) select_blocks(const Span* spans, int width, int first, int slab,
 
   int mine = 0;
   each_rank(scores, blocks, [&](u64 rank) { mine += rank >> shift >= prefix; });
-  int* out = chosen + static_cast<u64>(blockIdx.y * width + index) * MOST + sum_before(mine);
+  int* out = chosen + static_cast<u64>(blockIdx.y * width + index) * MOST + block_prefix_sum(mine).before;
   if (mine == 0) return;
   each_rank(scores, blocks, [&](u64 rank) {
     if (rank >> shift >= prefix) *out++ = INDEX_MASK - (rank & INDEX_MASK);
