@@ -56,16 +56,19 @@ def describe_card(index: int) -> Card:
         wddm=system.uses_wddm() and not attributes.get("TccDriver"),
     )
     card = card.beside_others(free)
-    budget = system.free_video_bytes(driver.luid(index)) if card.wddm else None
-    if budget is not None and budget < free:
+    if (budget := _within_budget(index, card, free)) < free:
         return attrs.evolve(card.beside_others(budget), others_bytes=card.others_bytes)
     return card
 
 
 def free_bytes(index: int, card: Card) -> int:
-    """Returns what could be allocated just now, with no reserve. WDDM grants more, and pages it out to RAM."""
+    """Returns what could be allocated just now, with no reserve."""
     with cupy.cuda.Device(index):
-        free: int = runtime.memGetInfo()[0]
+        return _within_budget(index, card, runtime.memGetInfo()[0])
+
+
+def _within_budget(index: int, card: Card, free: int) -> int:
+    """WDDM gives each process a budget, which may be less than is free. It grants more, and pages that out to RAM."""
     budget = system.free_video_bytes(driver.luid(index)) if card.wddm else None
     return free if budget is None else min(free, budget)
 
