@@ -13,7 +13,7 @@ from ninfer.plugin import Batch, DraftContext, Projection, Tensor, ceil_div, mat
 
 _HERE = Path(__file__).parent
 _MOST_PLACES = 4096  # 40 MiB of rows for the 27B, an eighth of its draft head
-_COPYING_BLOCKS, _PLACES_OF_A_BLOCK = 32, 8
+_COPYING_BLOCKS, _PLACES_OF_A_BLOCK = 96, 8
 
 # It mirrors Ring in recent.cuh. The latest `take_in` filled `fresh` places from `first` on.
 RING = np.dtype([("first", "i4"), ("fresh", "i4"), ("used", "i4")])

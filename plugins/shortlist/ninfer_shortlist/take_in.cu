@@ -3,10 +3,12 @@
 #include "recent.cuh"
 
 constexpr int THREADS = 256;
+// A new request's whole history is swept, so each thread has several positions' loads in flight.
+constexpr int IN_FLIGHT = 8, SWEEP = IN_FLIGHT * THREADS;
 
 KERNEL(THREADS) take_in(const Span* spans, int sequences, const Slot* slots, const int* history, int max_context,
                         int* seen, int* listed, Ring* ring, const int* columns, int* ids) {
-  __shared__ int fresh[PLACES + THREADS], found;  // the last sweep may find more than there are places
+  __shared__ int fresh[PLACES + SWEEP], found;  // the last sweep may find more than there are places
   if (threadIdx.x == 0) found = 0;
   release_next();
   await_previous();
@@ -17,14 +19,21 @@ KERNEL(THREADS) take_in(const Span* spans, int sequences, const Slot* slots, con
     const Span span = spans[sequence];
     if (span.count == 0) continue;
     const int start = seen[span.slot], known = slots[span.slot].known;
-    for (int end = known; end > start && count < PLACES; end -= THREADS) {
-      const int position = end - 1 - static_cast<int>(threadIdx.x);
-      const int token = position >= start ? history[span.slot * max_context + position] : -1;
-      // Of the threads that meet one token, only the first sees a count of 0.
-      if (token >= 0 && token < VOCABULARY_ROWS && !listed[token] && !atomicAdd(listed + token, 1)) {
-        fresh[atomicAdd(&found, 1)] = token;
+    for (int end = known; end > start && count < PLACES; end -= SWEEP) {
+      int tokens[IN_FLIGHT];
+      bool unlisted[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+        const int position = end - 1 - i * THREADS - static_cast<int>(threadIdx.x);
+        tokens[i] = position >= start ? history[span.slot * max_context + position] : -1;
       }
-      __syncthreads();
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+        unlisted[i] = tokens[i] >= 0 && tokens[i] < VOCABULARY_ROWS && !listed[tokens[i]];
+      }
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+        // Of the threads that meet one token, only the first sees a count of 0.
+        if (unlisted[i] && !atomicAdd(listed + tokens[i], 1)) fresh[atomicAdd(&found, 1)] = tokens[i];
+        __syncthreads();  // which keeps the latest tokens first
+      }
       count = found;
       __syncthreads();
     }

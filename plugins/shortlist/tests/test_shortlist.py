@@ -3,6 +3,7 @@
 import inspect
 import json
 import lzma
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -12,6 +13,9 @@ from tokenizers import Tokenizer
 import ninfer
 import ninfer_shortlist
 from ninfer.messages import Job
+from ninfer.ops.slots import SLOT, SlotTable
+from ninfer.plugin import program
+from ninfer.testing.batches import make_batch
 from ninfer.testing.devices import open_runner, relative_error
 from ninfer.testing.runs import run_round, start_in_slot_0
 from ninfer_shortlist import DraftHead, recent, shortlist
@@ -38,7 +42,6 @@ def test_drafts_through_it_are_kept_and_change_nothing(tiny_dense, golden):
     assert reply.draft_acceptance > 0.9
 
 
-@pytest.mark.parametrize("kind", ["cpu", "native", "emulator"])
 def test_it_takes_in_the_tokens_of_prompts_and_replies(kind, tiny_dense, monkeypatch):
     """The reference is the checkpoint's own head, in float64."""
     monkeypatch.setattr(recent, "_MOST_PLACES", 8)
@@ -69,6 +72,29 @@ def test_it_takes_in_the_tokens_of_prompts_and_replies(kind, tiny_dense, monkeyp
             columns = np.flatnonzero(np.isin(ids, listed))
             expected = whole[ids[columns]] @ device.download(hidden)[0].astype(np.float64)
             assert relative_error(device.download(out.tensor)[0].sum(axis=0)[columns], expected) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
+def test_a_long_history_gives_its_places_to_the_latest_tokens(device):
+    """Six unlisted tokens, each of which comes twice, lie in several sweeps of the kernel and want four places."""
+    history, table = np.zeros(5000, np.int32), SlotTable.allocate(device, 1, 5000, 16)
+    for token, position in {10: 0, 11: 700, 12: 1000, 13: 2951, 14: 2953, 15: 4998}.items():
+        history[position : position + 2] = token
+    slot = np.zeros((), SLOT)
+    slot["known"] = len(history)
+    device.upload(table.history[0], history)
+    device.upload(table.slots[0], slot)
+    seen, listed = device.allocate("test", (1,), np.int32), device.allocate("test", (16,), np.int32)
+    ring, columns, ids = (device.allocate("test", *each) for each in [((1,), recent.RING), *[((4,), np.int32)] * 2])
+    device.upload(listed, np.int32(np.arange(16) < 5))
+    device.upload(columns, np.arange(4, dtype=np.int32))
+    device.upload(ids, np.arange(1, 5, dtype=np.int32))
+    kernel = program(Path(recent.__file__).with_name("take_in.cu"), PLACES=4, VOCABULARY_ROWS=16)
+    sequences = make_batch(device, [(0, 4999, 1)], 1, table).spans, 1, table.slots, table.history, table.max_context
+    device.launch(kernel, "take_in", (1,), 256, *sequences, seen, listed, ring, columns, ids)
+    assert sorted(device.download(ids)) == [12, 13, 14, 15]
+    assert np.flatnonzero(device.download(listed)).tolist() == [0, 12, 13, 14, 15]
+    assert device.download(seen)[0] == 5000
 
 
 def test_a_reply_of_tokens_outside_the_shortlist_is_drafted_too(tiny_dense, golden, monkeypatch):
