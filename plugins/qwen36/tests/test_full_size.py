@@ -106,7 +106,7 @@ def test_each_layer(kind):
 
     errors = []
     wide_rounds = {"spec": "ngram", "draft_tokens": 3}  # which makes room for four records
-    options = {"weights": "groupwise-int", "max_context": 512, **wide_rounds}
+    options = {"weights": "groupwise-int", "scale_search": False, "max_context": 512, **wide_rounds}
     with open_runner(kind, "seeded", [SeededCheckpoint(reference)], **options) as runner:
         runner.map_pages(0, range(8), 0)
         for index, (theirs, ours) in enumerate(zip(reference.layers, runner.loaded_model.model.layers, strict=True)):
