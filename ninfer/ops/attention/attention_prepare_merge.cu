@@ -74,8 +74,8 @@ KERNEL(128) prepare_heads(Input input, const Span* spans, int width, int tokens,
 // The split-KV reduction: merges the splits' partial softmaxes in a fixed order, applies the sigmoid output gate, and
 // writes [tokens][QUERY_HEADS][HEAD_DIM]. HEAD_WARPS warps divide one head's splits among them, because a round has
 // many splits and one warp would wait for memory several times. The splits start `split_keys` positions apart.
-KERNEL(128) merge_splits(const Partial* sums, const float* weights, int splits, int split_keys, Input input,
-                         const Span* spans, int width, int tokens, bf16* out) {
+KERNEL(128, 4) merge_splits(const Partial* sums, const float* weights, int splits, int split_keys, Input input,
+                            const Span* spans, int width, int tokens, bf16* out) {
   static_assert(HEAD_WARPS == 1 || HEAD_WARPS == 4, "a head has one warp, or the whole block");
   constexpr int IN_FLIGHT = HEAD_WARPS == 1 ? 2 : 8, LANE_SPLITS = MAX_SPLITS / 32;
   release_next();
