@@ -113,9 +113,11 @@ template <typename Format_, int TILES_, int LEAST_TILES_ = TILES_>
 struct Variant {
   using Format = Format_;
   static constexpr int TILES = TILES_, LEAST_TILES = LEAST_TILES_, WEIGHT_BYTES = TILES * Format::RECORD_BYTES;
-  // In shared memory, the table and the weights of each record index start on lines of 128 bytes.
+  // In shared memory, the table and the slots for each record index start on lines of 128 bytes. A block's weights may
+  // start inside a line of global memory, and are then skewed by as much in their slots.
   static constexpr int TABLE_ROOM = ceil_div(Format::TABLE_BYTES, 128) * 128;
   static constexpr int SLOT_BYTES = ceil_div(WEIGHT_BYTES, 128) * 128;
+  static constexpr int SKEW_ROOM = Format::RECORD_BYTES % 128 ? 128 : 0;
 };
 
 template <typename... Others>
@@ -128,11 +130,12 @@ struct VariantList {
   static constexpr int TILES = largest_of(Items::TILES...), WEIGHT_BYTES = largest_of(Items::WEIGHT_BYTES...);
   static constexpr int LEAST_TILES = -largest_of(-Items::LEAST_TILES...);
   static constexpr int LEAST_BYTES = -largest_of(-Items::LEAST_TILES * Items::Format::RECORD_BYTES...);
+  static constexpr int SKEW_ROOM = largest_of(Items::SKEW_ROOM...);
   static constexpr bool ROW_SCALES = (Items::Format::ROW_SCALES || ...);
 
   // The shared memory that suffices for any item's table and so many record indices of its weights.
   template <int SLOTS>
-  static constexpr int ROOM = largest_of(Items::TABLE_ROOM + SLOTS * Items::SLOT_BYTES...);
+  static constexpr int ROOM = largest_of(Items::TABLE_ROOM + SLOTS * Items::SLOT_BYTES + Items::SKEW_ROOM...);
 
   // Calls visit(Item{}) for the item with this index.
   template <typename Visit>

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.codebook import Codebook
 
-from ninfer.check.inputs import ArrayTensor, on_device, read
+from ninfer.check.inputs import ArrayTensor, filled_matrix, on_device, read, weights_for
 from ninfer.devices.dry import DryDevice
 from ninfer.errors import OptionError
 from ninfer.ops.embedding import embed
@@ -125,6 +125,32 @@ def test_a_gated_matmul_whose_blocks_differ_in_size(device):
         relative_error(device.download(multiply(device, gated_linear, x, matrix)), gate / (1 + np.exp(-gate)) * up)
         < 4e-3
     )
+
+
+@pytest.mark.parametrize("kind", ["emulator", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("formats", "gated", "tiles"),
+    [(("q4_k", "q4_k"), True, 6), (("iq4_xs", "q6_k"), True, 3), (("iq4_xs", "iq3_xxs"), False, 4)],
+)
+def test_small_blocks_whose_weights_start_inside_a_line(device, formats, gated, tiles):
+    """On an H100, formats that are slow to decode get three or four blocks on a multiprocessor."""
+    if isinstance(device, EmulatedDevice):
+        device = EmulatedDevice(attrs.evolve(H100, multiprocessors=4))
+    rows, x = 16 * 8 * device.card.multiprocessors, random(1, 9, 512)
+    sources = [weights_for(FORMATS[name], seed, rows, 512) for seed, name in enumerate(formats)]
+    parts = [MatrixPart(str(n), sources[n], FORMATS[name]) for n, name in enumerate(formats)]
+    matrix = filled_matrix(device, parts, gated)
+    if device.card.has_warpgroups:
+        assert choose_tiling(device.card, Family.of_matrix(matrix), 4, 0).block_ranges[0].tiles == tiles
+
+    def run(some):
+        out = multiply(device, gated_linear if gated else linear, some, matrix)
+        return device.download(out) if gated else read(device, out)
+
+    first, second = (x.astype(np.float64) @ each.read(0, rows).T.astype(np.float64) for each in sources)
+    expected = first / (1 + np.exp(-first)) * second if gated else np.hstack([first, second])
+    assert relative_error(run(x[:3]), expected[:3]) < (4e-3 if gated else 2e-6)
+    np.testing.assert_array_equal(run(x[:3]), run(x)[:3])
 
 
 @pytest.mark.parametrize("warpgroups", [False, True], ids=["mma.sync", "wgmma"])

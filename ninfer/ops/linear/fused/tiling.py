@@ -16,20 +16,22 @@ from ninfer.arithmetic import ceil_div
 from ninfer.devices.card import Card
 from ninfer.ops.linear.fused.family import Family
 from ninfer.weights.cuda_matrix import Layout, Segment
-from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS
+from ninfer.weights.format import RECORD_COLUMNS, TILE_ROWS, WeightFormat
 
 RESIDENT_BLOCKS = 2  # on a multiprocessor; one works while the other waits at its barrier
 LINE_BYTES = 128
 MAX_SPLITS = 8
 MAX_BLOCK_TILES = 10
+_MAX_TILES_OF_64_TOKENS = 8  # the sums of a warp's third tile would spill
 MAX_STAGE_BYTES = 22 << 10  # of weights
 # A deeper pipeline (a ring of stages) gains nothing, and filling it holds up the small kernel that runs meanwhile.
-USUAL_STAGES, USUAL_RING_BYTES = 6, 72 << 10
+USUAL_STAGES, USUAL_RING_BYTES = 6, 144 << 10  # the bytes are those of all a multiprocessor's blocks
 SPARE_SHARED_BYTES = 18 << 10  # left free on a multiprocessor, so that PDL can start that small kernel early
 # A block also holds SumScales without its squares, and half of the KiB that the driver keeps for a second block.
 BLOCK_OVERHEAD_BYTES = 1408
 # A warp with one tile has nothing else to do while a product is under way, so it takes several records at a time.
 MAX_STAGE_RECORDS, MAX_MERGED_BYTES = 4, 32 << 10
+_MOST_BLOCKS_TO_FIT = 5  # that leaves a thread 96 registers
 _MOST_SLOTS = 256  # more than any shared memory holds
 
 
@@ -89,29 +91,46 @@ def choose_tiling(card: Card, family: Family, tokens: int, square_parts: int) ->
     stages in flight, so where memory is the limit they advance together, and the wider ones take more of its bandwidth.
     """
     splits, step = choose_splits(card, family), 2 if family.paired else 1
+    most_resident = _resident_blocks(card, family, tokens)
     most_tiles = _most_tiles(card, family, tokens, square_parts) // family.sides
     sizes = _block_sizes(family, family.sides * family.usual_bytes, most_tiles)
 
     def block_ranges(tiles: int) -> list[BlockRange]:
         return even_ranges(family, lambda segment: max(step, tiles // width_ratio(family, segment)))
 
-    def cost(tiles: int, resident: int = RESIDENT_BLOCKS) -> float:
-        return _cost(card, splits * most_blocks(family, block_ranges(tiles)), tiles * family.sides, resident)
+    def cost(tiles: int, resident: int = most_resident) -> float:
+        """The cost is what the busiest multiprocessor reads, in tiles, plus some for each block's tokens."""
+        waves = ceil_div(splits * most_blocks(family, block_ranges(tiles)), resident * card.multiprocessors)
+        return waves * resident * (tiles * family.sides + (4 if tokens == 64 else 0.75))
 
     def fitting(tiles: int) -> int:
         three_stages = ring_bytes(family, block_ranges(tiles), tokens, min(3, family.records // splits), family.sides)
-        return _fitting_blocks(card, _static_bytes(tokens, square_parts) + three_stages)
+        return _fitting_blocks(card, _static_bytes(tokens, square_parts) + three_stages, most_resident)
 
     size = min(sizes, key=cost)
-    if fitting(size) < RESIDENT_BLOCKS:  # as many tokens do in a GeForce card's 99 KB, which changes the waves
+    if fitting(size) < most_resident:  # as many tokens do in a GeForce card's 99 KB, which changes the waves
         size = min(sizes, key=lambda tiles: cost(tiles, fitting(tiles)))
     best = block_ranges(size)
     if family.gated:
-        best = [evened for each in best for evened in _evened(card, family.segments[each.segment].tiles, each, step)]
+        best = [part for each in best for part in _evened(card, family, each, most_resident)]
     blocks = splits * most_blocks(family, best)
-    # Where decoding is the limit, projections gain 10 to 15% from passing a barrier only at every second record.
-    by_twos = tokens == 4 and not family.gated and family.decode_bound
-    return _with_ring(card, family, tokens, square_parts, splits, tuple(best), blocks, True, family.sides, by_twos)
+    return _with_ring(
+        card, family, tokens, square_parts, splits, tuple(best), blocks, True, family.sides, most_resident
+    )
+
+
+def _resident_blocks(card: Card, family: Family, tokens: int) -> int:
+    """Where decoding is the limit, a warp waits for its own instructions. More and smaller blocks then hide that.
+
+    They pay for a large gated matrix, and where four blocks have about four tiles each. A GeForce card, which waits for
+    memory instead, has no room for them.
+    """
+    tiles = family.rows // TILE_ROWS * choose_splits(card, family) / card.multiprocessors
+    if tokens > 4 or tiles <= 12 or not card.has_warpgroups:
+        return RESIDENT_BLOCKS
+    if family.gated:
+        return 3 if family.decode_bound else RESIDENT_BLOCKS
+    return 4 if tiles <= 16 and family.decode_bound else RESIDENT_BLOCKS
 
 
 def _most_tiles(card: Card, family: Family, tokens: int, square_parts: int) -> int:
@@ -124,7 +143,8 @@ def _most_tiles(card: Card, family: Family, tokens: int, square_parts: int) -> i
         )
         return max(ring_bytes(family, block_ranges, tokens, 2, family.sides), _sum_bytes(tokens, tiles)) <= room
 
-    return next(filter(fits, range(MAX_BLOCK_TILES, step, -step)), step)
+    most = _MAX_TILES_OF_64_TOKENS if tokens == 64 else MAX_BLOCK_TILES
+    return next(filter(fits, range(most, step, -step)), step)
 
 
 def _static_bytes(tokens: int, square_parts: int) -> int:
@@ -141,8 +161,11 @@ def ring_bytes(layout: Layout, block_ranges: Iterable[BlockRange], tokens: int, 
     def in_lines(nbytes: int) -> int:
         return nbytes + -nbytes % LINE_BYTES
 
-    sizes = ((layout.segments[each.segment].format, each.tiles) for each in block_ranges)
-    side = max(in_lines(len(each.lookup_table)) + slots * in_lines(tiles * each.record_bytes) for each, tiles in sizes)
+    def side_bytes(each: WeightFormat, tiles: int) -> int:
+        skew_room = LINE_BYTES if each.record_bytes % LINE_BYTES else 0
+        return in_lines(len(each.lookup_table)) + slots * in_lines(tiles * each.record_bytes) + skew_room
+
+    side = max(side_bytes(layout.segments[each.segment].format, each.tiles) for each in block_ranges)
     return slots * tokens * RECORD_COLUMNS * 2 + sides * side
 
 
@@ -192,12 +215,13 @@ def choose_expert_tiling(card: Card, layout: Layout, tokens: int, square_parts: 
     return _with_ring(card, layout, tokens, square_parts, 1, block_ranges, blocks, spread=not down)
 
 
-def _evened(card: Card, tiles: int, block_range: BlockRange, step: int) -> list[BlockRange]:
+def _evened(card: Card, family: Family, block_range: BlockRange, resident: int) -> list[BlockRange]:
     """A gated matrix's blocks grow by a tile of the gate and one of the value, so equal ones can leave the card idle.
 
-    Where some could be a `step` smaller, they are. The larger start first, and so land on different multiprocessors.
+    Where some could be a step smaller, they are. The larger start first, and so land on different multiprocessors.
     """
-    places, smaller = RESIDENT_BLOCKS * card.multiprocessors, block_range.tiles - step
+    tiles, step = family.segments[block_range.segment].tiles, 2 if family.paired else 1
+    places, smaller = resident * card.multiprocessors, block_range.tiles - step
     large = (tiles - places * smaller) // step
     if not (smaller and block_range.blocks < places and 0 < large <= card.multiprocessors):
         return [block_range]
@@ -224,17 +248,12 @@ def _block_sizes(layout: Layout, record_bytes: int, most: int = MAX_BLOCK_TILES)
     return range(step, max(step, min(most, MAX_STAGE_BYTES // record_bytes)) + 1, step)
 
 
-def _cost(card: Card, blocks: int, tiles: int, resident: int) -> float:
-    """The cost is what the busiest multiprocessor reads, plus a little for each block's tokens."""
-    return ceil_div(blocks, resident * card.multiprocessors) * resident * (tiles + 0.75)
-
-
 def _room(card: Card) -> int:
     return card.shared_bytes - (SPARE_SHARED_BYTES if card.dependent_launch else 0)
 
 
-def _fitting_blocks(card: Card, block_bytes: int) -> int:
-    return max(1, min(RESIDENT_BLOCKS, _room(card) // block_bytes))
+def _fitting_blocks(card: Card, block_bytes: int, most: int) -> int:
+    return max(1, min(most, _room(card) // block_bytes))
 
 
 def _with_ring(
@@ -247,28 +266,26 @@ def _with_ring(
     blocks: int,
     spread: bool,
     sides: int = 1,
-    by_twos: bool = False,
+    most_resident: int = RESIDENT_BLOCKS,
 ) -> Tiling:
-    """Sizes the pipeline. With `spread`, even blocks with little to do are kept from crowding some multiprocessors.
-
-    With `by_twos`, a stage has two records if they fit, even where a warp has several tiles.
-    """
+    """Sizes the pipeline. With `spread`, even blocks with little to do cannot crowd some multiprocessors."""
     most_tiles = sides * max(each.tiles for each in block_ranges)
     records, ring = layout.records // splits, functools.partial(ring_bytes, layout, block_ranges, tokens, sides=sides)
     room, static_bytes = _room(card), _static_bytes(tokens, square_parts)
-    fitting = _fitting_blocks(card, static_bytes + ring(min(3, records)))
+    fitting = _fitting_blocks(card, static_bytes + ring(min(3, records)), most_resident)
     resident = min(fitting, ceil_div(blocks, card.multiprocessors))
     # Find how many record indices fit, and the bytes that one more would take.
     slots = bisect.bisect_right(range(1, _MOST_SLOTS), room // resident - static_bytes, key=ring)
     record_bytes = ring(slots + 1) - ring(slots)
 
     # A warp loads the tokens, and goes round the loop, once for all its tiles. So warps are few, unless work is scarce.
-    row_warps = min(most_tiles, 4 if resident == 1 or (tokens <= 8 and most_tiles <= 4) else 2)
+    row_warps = min(most_tiles, 4 if resident == 1 or (resident == 2 and tokens <= 8 and most_tiles <= 4) else 2)
     most_records = min(MAX_STAGE_RECORDS, MAX_MERGED_BYTES // record_bytes, slots // 3)
     divisors = [count for count in range(2, most_records + 1) if records % count == 0]
-    stage_records = max(divisors, default=1) if most_tiles == row_warps else 2 if by_twos and 2 in divisors else 1
+    stage_records = max(divisors, default=1) if most_tiles == row_warps else 1
     steps, stage_bytes = records // stage_records, stage_records * record_bytes
-    depth = min(max(3, USUAL_STAGES // stage_records, USUAL_RING_BYTES // stage_bytes), slots // stage_records)
+    usual_stages = max(3, USUAL_STAGES // stage_records, USUAL_RING_BYTES // most_resident // stage_bytes)
+    depth = min(usual_stages, slots // stage_records)
     stages = steps + 1 if steps <= depth else max(2, depth)  # a ring that holds all never uses its spare stage
 
     shared_bytes = max(ring(min(stages, steps) * stage_records), _sum_bytes(tokens, most_tiles))
@@ -287,6 +304,6 @@ def _with_ring(
         early_stages=stages - 1 if card.dependent_launch else 0,
         stage_records=stage_records,
         shared_bytes=shared_bytes,
-        # A round of few tokens leaves half of the registers to the kernel that starts beside it; 64 need them all.
-        blocks_to_fit=2 * fitting if tokens <= 8 else fitting if tokens <= 32 else 1,
+        # A round of few tokens leaves registers to the kernel that starts beside it; 64 need them all.
+        blocks_to_fit=min(2 * fitting, _MOST_BLOCKS_TO_FIT) if tokens <= 8 else fitting if tokens <= 32 else 1,
     )

@@ -14,8 +14,9 @@ DEV int uniform_warp_index() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
 // The tiles that one side of a block multiplies.
 struct Share {
   int variant, tiles;
-  int bytes, pitch;  // of one record index: in this share, and in its whole segment
-  const u8* weights;
+  int bytes, pitch;         // of one record index: in this share, and in its whole segment
+  const u8* line;           // of 128 bytes, in which the weights start
+  int skew;                 // how far into it they start
   const float* row_scales;  // null if the format has none
   const u8* table;
   int table_bytes, table_room, slot_bytes;
@@ -25,11 +26,13 @@ struct Share {
     using Format = typename Variant::Format;
     const int pitch = segment_tiles * Format::RECORD_BYTES;
     const float* row_scales = reinterpret_cast<const float*>(segment + u64{RECORDS} * pitch) + first_tile * TILE_ROWS;
+    const int skew = static_cast<u32>(first_tile * Format::RECORD_BYTES) % 128;
     return {variant,
             tiles,
             tiles * Format::RECORD_BYTES,
             pitch,
-            segment + first_tile * Format::RECORD_BYTES,
+            segment + first_tile * Format::RECORD_BYTES - skew,
+            skew,
             Format::ROW_SCALES ? row_scales : nullptr,
             Format::TABLE_BYTES ? Format::table() : nullptr,
             Format::TABLE_BYTES,
@@ -39,6 +42,7 @@ struct Share {
 };
 
 // Copies a share into its side's shared memory with cp.async. Each of the side's THREADS threads has a WeightStream.
+// cp.async is far slower unless each line of global memory goes to one line of shared memory, so the skew is kept.
 template <typename Variants, int THREADS>
 struct WeightStream {
   Share share;
@@ -48,7 +52,7 @@ struct WeightStream {
 
   DEV WeightStream(const Share& share, u8* memory, int first_record, int splits)
       : share(share), memory(memory), pitch(splits * share.pitch),
-        next(share.weights + static_cast<u64>(first_record) * share.pitch + 16 * thread()) {}
+        next(share.line + static_cast<u64>(first_record) * share.pitch + 16 * thread()) {}
 
   static DEV int thread() { return threadIdx.x % THREADS; }
 
@@ -60,25 +64,25 @@ struct WeightStream {
 
   // Fetches the split's next record index into a slot of the ring.
   DEV void fetch(int slot) {
-    copy<Variants::LEAST_BYTES, Variants::WEIGHT_BYTES>(memory + share.table_room + slot * share.slot_bytes);
+    copy<Variants, Variants::LEAST_BYTES>(memory + share.table_room + slot * share.slot_bytes);
   }
 
   // Does the same in fewer instructions, where the variant is known.
   template <typename Variant>
   DEV void fetch(int slot) {
-    copy<Variant::LEAST_TILES * Variant::Format::RECORD_BYTES, Variant::WEIGHT_BYTES>(place_of<Variant>(slot));
+    copy<Variant, Variant::LEAST_TILES * Variant::Format::RECORD_BYTES>(place_of<Variant>(slot));
   }
 
   template <typename Variant>
   DEV auto decode(int slot, int tile, int slice) const {
-    return Variant::Format::decode(place_of<Variant>(slot) + tile * Variant::Format::RECORD_BYTES, slice, memory);
+    return Variant::Format::decode(record_of<Variant>(slot, tile), slice, memory);
   }
 
   // Gives a slice without its pairs. Each lane may name a tile of its own.
   template <typename Variant>
   DEV auto decode_scales(int slot, int tile, int slice) const {
     typename Variant::Format::Decoded out;
-    Variant::Format::decode_scales(out, place_of<Variant>(slot) + tile * Variant::Format::RECORD_BYTES, slice);
+    Variant::Format::decode_scales(out, record_of<Variant>(slot, tile), slice);
     return out;
   }
 
@@ -88,11 +92,19 @@ struct WeightStream {
     return memory + Variant::TABLE_ROOM + slot * Variant::SLOT_BYTES;
   }
 
-  template <int LEAST_BYTES, int MOST_BYTES>
+  template <typename Variant>
+  DEV const u8* record_of(int slot, int tile) const {
+    return place_of<Variant>(slot) + (Variant::SKEW_ROOM ? share.skew : 0) + tile * Variant::Format::RECORD_BYTES;
+  }
+
+  // `Bounds` is a variant or a list of them.
+  template <typename Bounds, int LEAST_BYTES>
   DEV void copy(u8* to) {
-    const int left = (LEAST_BYTES == MOST_BYTES ? MOST_BYTES : share.bytes) - 16 * thread();
-    UNROLL for (int done = 0; done < MOST_BYTES; done += 16 * THREADS) {
-      copy_async(to + 16 * thread() + done, next + done, done + 16 * THREADS <= LEAST_BYTES || done < left);
+    const int start = (Bounds::SKEW_ROOM ? share.skew : 0) - 16 * thread();
+    const int end = start + (LEAST_BYTES == Bounds::WEIGHT_BYTES ? LEAST_BYTES : share.bytes);
+    UNROLL for (int done = 0; done < Bounds::WEIGHT_BYTES + Bounds::SKEW_ROOM; done += 16 * THREADS) {
+      const bool started = done > 0 || !Bounds::SKEW_ROOM || start <= 0;
+      copy_async(to + 16 * thread() + done, next + done, started && (done + 16 * THREADS <= LEAST_BYTES || done < end));
     }
     next += pitch;
   }

@@ -21,7 +21,7 @@ class BlockFormat(WeightFormat):
         self._factors = factors  # where a block's float16 factors lie, in bytes
         # A record is 16 rows of 128 columns, so it repeats the factors of a block of 256.
         self.record_bytes = 16 * 128 * nbytes // columns + (16 * len(factors) if columns == 256 else 0)
-        self.decode_bound = columns == 256 and ggml_name != "Q6_K"
+        self.decode_bound = columns == 256
 
     @functools.cached_property
     def fragment(self) -> Program:  # type: ignore[override]
