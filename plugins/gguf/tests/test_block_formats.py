@@ -110,7 +110,7 @@ def test_products_match_float64(device, tokens, prefill):
 @pytest.mark.exhaustive(when=lambda kind, name: kind == "emulator" and name != "Q4_K")
 def test_a_token_has_the_same_bits_when_two_tiles_share_a_product(device, name):
     """A block has seven tiles, so at up to four tokens one warp multiplies two and two, and another two and one."""
-    weight_format, rows = BY_NAME[name], 7 * 16 * 2 * device.card.multiprocessors
+    weight_format, rows = BY_NAME[name], 7 * 16 * 4 * device.card.multiprocessors
     matrix = filled_matrix(device, [MatrixPart("w", RandomTensor((rows, COLUMNS), 5, 0.02), weight_format)])
     assert [each.tiles for each in choose_tiling(device.card, Family.of_matrix(matrix), 4, 0).block_ranges] == [7]
 

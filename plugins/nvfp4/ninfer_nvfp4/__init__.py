@@ -69,6 +69,7 @@ class Nvfp4(WeightFormat):
     search = NeighbourSearch()
     head_format = "q6"
     encodes_on_device = has_row_scales = scales_whole_matrix = True
+    decode_bound = True
     decode_gain = 256.0
     tensor_core_format = "nvfp4"
     gives_codes = True
