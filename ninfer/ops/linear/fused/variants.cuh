@@ -43,6 +43,7 @@ struct Share {
 
 // Copies a share into its side's shared memory with cp.async. Each of the side's THREADS threads has a WeightStream.
 // cp.async is far slower unless each line of global memory goes to one line of shared memory, so the skew is kept.
+// If the segment's pitch is not whole lines, that serves only some record indices.
 template <typename Variants, int THREADS>
 struct WeightStream {
   Share share;
