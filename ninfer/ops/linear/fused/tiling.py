@@ -91,7 +91,7 @@ def choose_tiling(card: Card, family: Family, tokens: int, square_parts: int) ->
     stages in flight, so where memory is the limit they advance together, and the wider ones take more of its bandwidth.
     """
     splits, step = choose_splits(card, family), 2 if family.paired else 1
-    most_resident = _resident_blocks(card, family, tokens)
+    most_resident = _resident_blocks(card, family, tokens, splits)
     most_tiles = _most_tiles(card, family, tokens, square_parts) // family.sides
     sizes = _block_sizes(family, family.sides * family.usual_bytes, most_tiles)
 
@@ -119,18 +119,18 @@ def choose_tiling(card: Card, family: Family, tokens: int, square_parts: int) ->
     )
 
 
-def _resident_blocks(card: Card, family: Family, tokens: int) -> int:
+def _resident_blocks(card: Card, family: Family, tokens: int, splits: int) -> int:
     """Where decoding is the limit, a warp waits for its own instructions. More and smaller blocks then hide that.
 
     They pay for a large gated matrix, and where four blocks have about four tiles each. A GeForce card, which waits for
     memory instead, has no room for them.
     """
-    tiles = family.rows // TILE_ROWS * choose_splits(card, family) / card.multiprocessors
-    if tokens > 4 or tiles <= 12 or not card.has_warpgroups:
+    tiles = family.rows // TILE_ROWS * splits / card.multiprocessors  # for each multiprocessor
+    if tokens > 4 or tiles <= 12 or not (family.decode_bound and card.has_warpgroups):
         return RESIDENT_BLOCKS
     if family.gated:
-        return 3 if family.decode_bound else RESIDENT_BLOCKS
-    return 4 if tiles <= 16 and family.decode_bound else RESIDENT_BLOCKS
+        return 3
+    return 4 if tiles <= 16 else RESIDENT_BLOCKS
 
 
 def _most_tiles(card: Card, family: Family, tokens: int, square_parts: int) -> int:
