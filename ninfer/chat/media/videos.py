@@ -65,7 +65,7 @@ class VideoFile:
             wanted = np.searchsorted(self._times, self._times[0] + (wanted + 0.5) * self._step) - 1
         out, done = np.empty((len(wanted), layout.height, layout.width, 3), np.uint8), 0
         with self._open() as (container, stream):
-            stream.thread_type, stream.thread_count = "AUTO", _DECODER_THREADS
+            stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", _DECODER_THREADS
             for index, frame in enumerate(_frames(container, stream)):
                 if self._times is not None and frame.pts is not None:  # a frame that cannot be shown leaves a gap
                     index = int(np.searchsorted(self._times, frame.pts))
