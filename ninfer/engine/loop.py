@@ -246,7 +246,8 @@ class EngineCore:
             request.send(PromptRanked(rankings))
             request.send(Prefilled(start + count))
             return
-        wait = self._runner.prefill(slot, start, count, request.job.media, interleaved_rounds)
+        prompt = request.job.prompt.array if self._chunk_in_flight else None
+        wait = self._runner.prefill(slot, start, count, request.job.media, interleaved_rounds, prompt)
         self.cache.after_chunk(request)
         self._read_chunk()  # waiting for the one before keeps the queue short, so that a cancel takes effect soon
         self._chunk_in_flight = request, start + count, wait

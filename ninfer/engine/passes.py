@@ -69,15 +69,16 @@ def prefill(
     interleaved_rounds: Sequence[Work] = (),
     read_hidden: HiddenReader | None = None,
     watch: Watcher | None = None,
+    prompt: np.ndarray | None = None,
 ) -> None:
     """Consumes `count` tokens of a slot's history. A prompt needs no logits: the first round takes its last token.
 
     For the last `scored` of them, the loss of the token that follows each goes into `loaded_model.losses`.
     `media` are those of the whole prompt. `interleaved_rounds` may run rounds of other slots, and are spread evenly
     between the layers. `read_hidden` gets the model's final hidden states, before a drafter overwrites them.
-    `watch` sees every matmul.
+    `watch` sees every matmul. `prompt` is as in `Batch`.
     """
-    batch = attrs.evolve(chunk_of(loaded_model, slot, start, count), watch=watch)
+    batch = attrs.evolve(chunk_of(loaded_model, slot, start, count), watch=watch, prompt=prompt)
     if interleaved_rounds:
         batch = attrs.evolve(batch, before_norm=_spread(interleaved_rounds, _NORMS_A_LAYER * loaded_model.layers))
     if loaded_model.media and media:

@@ -184,16 +184,25 @@ class ModelRunner:
             )
 
     def prefill(
-        self, slot: int, start: int, count: int, media: Sequence[Media] = (), interleaved_rounds: Sequence[Work] = ()
+        self,
+        slot: int,
+        start: int,
+        count: int,
+        media: Sequence[Media] = (),
+        interleaved_rounds: Sequence[Work] = (),
+        prompt: np.ndarray | None = None,
     ) -> Callable[[], float]:
         """Queues a prefill chunk, and returns a function that waits for it.
 
         `media` are the whole prompt's. Any that are not encoded yet are encoded here, which waits for the device.
         `interleaved_rounds` are called between the layers of a long chunk, and may run rounds of other slots.
+        Give the `prompt` if another chunk is in flight, so that the host's part of this one overlaps that.
         """
         if not runs_of_chunk(media, start, count) and (short := self._short_chunk_for(count)):
             return self._device.timed(lambda: short.run(slot, start, count, interleaved_rounds))
-        return self._device.timed(lambda: prefill(self.loaded_model, slot, start, count, 0, media, interleaved_rounds))
+        return self._device.timed(
+            lambda: prefill(self.loaded_model, slot, start, count, 0, media, interleaved_rounds, prompt=prompt)
+        )
 
     def prefill_and_rank(
         self, slot: int, start: int, count: int, job: Job, interleaved_rounds: Sequence[Work]

@@ -65,6 +65,7 @@ class Batch:
     padded: bool = False  # it is a short prefill chunk, padded to the width of its CUDA graph
     in_int8: bool = False  # the prefill's matmuls are in INT8, so other ops may round their operands to that too
     end: int | None = None  # the position after its last token, if the host knows it
+    prompt: np.ndarray | None = None  # its sequence's tokens, if the device is still busy with an earlier chunk
     media_embeddings: MediaEmbeddings | None = None
     before_norm: Work | None = None  # chunked prefill: lets the engine run decode rounds in the middle of a long chunk
     wanted_drafts: int = 0  # in `Drafter.draft`: how many the next round is likely to verify

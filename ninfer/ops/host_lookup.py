@@ -1,7 +1,8 @@
 """Activations that the host looks up from the tokens, in the middle of a pass. They suit a table that is never loaded.
 
 A round's tokens are chosen on the device, so the host cannot prepare them ahead. Instead the pass sends them to the
-host as it begins, runs the layers that do not need the answer, and only then waits for it.
+host as it begins, runs the layers that do not need the answer, and only then waits for it. A long prompt's tokens are
+known, so the host looks each chunk up while the device still works on the one before.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ninfer.arithmetic import ceil_div
 from ninfer.devices.program import program
@@ -28,8 +30,12 @@ def look_up_on_host(
     Both the start and the wait are graph breaks, so start as early as possible and wait as late.
     """
     device, table = batch.device, batch.table
-    tokens = device.scratch(f"{name} tokens", (batch.sequences, earlier + batch.width), np.int32)
     out = batch.activations(name, features)
+    if batch.prompt is not None:
+        known = np.pad(batch.prompt[: batch.end], (earlier, 0), constant_values=-1)
+        device.upload(out, look_up(sliding_window_view(known, earlier + 1)[-batch.width :], out.dtype))
+        return lambda: out
+    tokens = device.scratch(f"{name} tokens", (batch.sequences, earlier + batch.width), np.int32)
     if device.card:
         arguments = batch.spans, earlier, tokens.shape[1], table.history, table.max_context, tokens
         device.launch(

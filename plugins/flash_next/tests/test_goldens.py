@@ -13,6 +13,7 @@ from support.runs import alone, among_strangers, outcome
 from support.serving import serving
 
 from ninfer.chat.media.images import ImageFile
+from ninfer.engine.runner import ModelRunner
 from ninfer.messages import Job, Media
 from ninfer.ops.moe import routing
 from ninfer.sampling import Sampling
@@ -204,6 +205,25 @@ def test_drafts_neighbours_and_the_experts_place_change_no_bit(kind, all_cases, 
             outcomes = among_strangers(runtime, jobs, 2200, 300)
         assert outcomes == expected
         assert 0 < outcomes[0].statistics.accepted < outcomes[0].statistics.drafted
+
+
+@pytest.mark.parametrize("kind", ["native", "cuda"], indirect=True)
+def test_looking_a_chunk_up_ahead_changes_no_bit(kind, model, monkeypatch):
+    """On a GPU the chunks are too long for a CUDA graph, so their experts are streamed."""
+    chunk, prefill, ahead = 640 if kind == "cuda" else 128, ModelRunner.prefill, []
+    prompt = np.random.default_rng(0).integers(2200, size=3 * chunk + 1).tolist()
+    job = Job(prompt=tuple(prompt), max_new=4, top_logprobs=5)
+
+    def without_the_prompt(runner, *arguments):
+        ahead.append(arguments[-1] is not None)
+        return prefill(runner, *arguments[:-1])
+
+    options = {"max_context": 2048, "prefill_chunk": chunk, "no_prefix_reuse": True, "experts_on_gpu": 5}
+    with open_runtime(kind, model, **options) as runtime:
+        outcomes = alone(runtime, [job])
+        monkeypatch.setattr(ModelRunner, "prefill", without_the_prompt)
+        assert alone(runtime, [job]) == outcomes
+    assert ahead == [False, True, True]
 
 
 def test_each_api(model):

@@ -52,6 +52,7 @@ class ExpertCache:
         self._indices: dict[Experts, int] = {}
         self._saved = SavedCounts(model, self.layers)
         self._policy: EvictionPolicy | None = None  # until `start`
+        self._wants_stream = False
         self._stream: ExpertStream | None = None
         self._snapshot: Callable[[], np.ndarray] | None = None  # of `_tables`, on its way to the host
         self._rounds = self._observed_rounds = self._streamed_bytes = 0
@@ -121,8 +122,10 @@ class ExpertCache:
         """Returns uint64 [experts] with the address of each chosen one. A round first admits those that it misses."""
         device, index = self._device, self._indices[experts]
         layer, first_expert = self.layers[index], self._first_experts[index]
-        if batch.bulk and self._stream and self._stream.take(index):
-            return self._streamed_addresses[first_expert : first_expert + layer.count]
+        if batch.bulk and self._wants_stream:
+            self._stream = self._stream or self._open_stream()
+            if self._stream.take(index):
+                return self._streamed_addresses[first_expert : first_expert + layer.count]
         pool = self.arena.pools[number := self.arena.pool_of(layer)]
         addresses = device.scratch("expert addresses", (layer.count,), np.uint64)
         copies = device.scratch("expert copies", (1 + layer.count, 2), np.uint64)
@@ -144,37 +147,20 @@ class ExpertCache:
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
-        """Streams the model's experts for one long chunk. Rounds that run within it admit none.
+        """Streams the model's experts for one long chunk. Rounds that run while it is open admit none.
 
-        The two buffers are the arena's first slots. The experts that they held come back when a round misses them.
+        Opening the stream waits for the device, so that is put off until the first layer needs its experts.
         """
-        device, policy = self._device, self._policy
-        if not (policy and self.store.pinned):
-            yield
-            return
-        self._snapshot = None
-        slot_of = self._observe(device.download(self._tables), self._rounds)
-        cached = np.flatnonzero(slot_of != EMPTY)
-        offsets = np.full(len(slot_of), -1)  # into the arena
-        offsets[cached] = policy.slot_offsets[slot_of[cached]]
-        slot_of[offsets < STREAM_BUFFERS * self.arena.buffer_bytes] = EMPTY
-        layers: list[StreamedLayer] = []
-        for index, (layer, first) in enumerate(zip(self.layers, self._first_experts, strict=True)):
-            if not layer.in_drafter:
-                missing = slot_of[first : first + layer.count] == EMPTY
-                buffer = len(layers) % STREAM_BUFFERS * self.arena.buffer_bytes
-                offsets[first : first + layer.count][missing] = buffer + np.flatnonzero(missing) * layer.expert_bytes
-                layers.append(StreamedLayer(index, self.store.rows[index], missing, self._memory.address + buffer))
-        self._place(slot_of)
-        device.zero(self._victims)
-        device.upload(self._streamed_addresses, self._memory.address + offsets)
-        self._stream = stream = ExpertStream(device.copier, layers)
+        self._wants_stream = self._policy is not None and self.store.pinned
         try:
             yield
         finally:
-            stream.close()
-            self._stream, self._streamed_bytes = None, self._streamed_bytes + stream.nbytes
-            device.upload(self._victims, policy.victims(slot_of, 0))
+            self._wants_stream = False
+            if self._stream and self._policy:
+                stream, self._stream = self._stream, None
+                stream.close()
+                self._streamed_bytes += stream.nbytes
+                self._device.upload(self._victims, self._policy.victims(self._streamed_slot_of, 0))
 
     def after_round(self) -> Callable[[], ExpertTraffic]:
         """Call it once a round is queued. The result waits for that round, and gives the traffic since the last one."""
@@ -215,6 +201,28 @@ class ExpertCache:
     def _reserved_bytes(self) -> int:
         """Kernels cannot read RAM that is not pinned, so experts that get no slot then pass through these bytes."""
         return 0 if self.store.pinned else self.arena.largest_layer_bytes
+
+    def _open_stream(self) -> ExpertStream:
+        """The two buffers are the arena's first slots. Experts that they held come back when a round misses them."""
+        device, policy = self._device, self._policy
+        assert policy
+        self._snapshot = None
+        self._streamed_slot_of = slot_of = self._observe(device.download(self._tables), self._rounds)
+        cached = np.flatnonzero(slot_of != EMPTY)
+        offsets = np.full(len(slot_of), -1)  # into the arena
+        offsets[cached] = policy.slot_offsets[slot_of[cached]]
+        slot_of[offsets < STREAM_BUFFERS * self.arena.buffer_bytes] = EMPTY
+        layers: list[StreamedLayer] = []
+        for index, (layer, first) in enumerate(zip(self.layers, self._first_experts, strict=True)):
+            if not layer.in_drafter:
+                missing = slot_of[first : first + layer.count] == EMPTY
+                buffer = len(layers) % STREAM_BUFFERS * self.arena.buffer_bytes
+                offsets[first : first + layer.count][missing] = buffer + np.flatnonzero(missing) * layer.expert_bytes
+                layers.append(StreamedLayer(index, self.store.rows[index], missing, self._memory.address + buffer))
+        self._place(slot_of)
+        device.zero(self._victims)
+        device.upload(self._streamed_addresses, self._memory.address + offsets)
+        return ExpertStream(device.copier, layers)
 
     def _observe(self, tables: np.ndarray, rounds: int) -> np.ndarray:
         """Gives the policy a copy of the tables from after so many rounds. Returns each expert's slot."""
