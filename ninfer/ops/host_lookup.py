@@ -2,7 +2,7 @@
 
 A round's tokens are chosen on the device, so the host cannot prepare them ahead. Instead the pass sends them to the
 host as it begins, runs the layers that do not need the answer, and only then waits for it. A long prompt's tokens are
-known, so the host looks each chunk up while the device still works on the one before.
+known, so the host looks a long chunk up while the device still works on the one before.
 """
 
 import functools
@@ -27,13 +27,15 @@ def look_up_on_host(
 
     `look_up(windows, dtype)` returns [len(windows), features] of that type. A window is a live token and the `earlier`
     ones before it, the newest last, with -1 before the sequence's start. It runs on the engine's thread, in every pass.
-    Both the start and the wait are graph breaks, so start as early as possible and wait as late.
+    Both the start and the wait are graph breaks, so start as early as possible and wait as late. With a
+    `batch.prompt`, the lookup ends within this call.
     """
     device, table = batch.device, batch.table
     out = batch.activations(name, features)
     if batch.prompt is not None:
         known = np.pad(batch.prompt[: batch.end], (earlier, 0), constant_values=-1)
-        device.upload(out, look_up(sliding_window_view(known, earlier + 1)[-batch.width :], out.dtype))
+        windows = sliding_window_view(known, earlier + 1)[-batch.width :].copy()
+        device.upload(out, look_up(windows, out.dtype))
         return lambda: out
     tokens = device.scratch(f"{name} tokens", (batch.sequences, earlier + batch.width), np.int32)
     if device.card:

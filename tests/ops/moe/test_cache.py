@@ -66,9 +66,10 @@ class Model:
         return outputs
 
     def chunk(self, routes, neighbour):
-        """Runs a long chunk, with a neighbour's round in the middle."""
+        """Runs a long chunk, with a neighbour's round before its stream opens, and one in the middle."""
         with self.cache.streaming() if self.cache else contextlib.nullcontext():
-            outputs = [self.layer(index, routes[index], prefill=True) for index in (0, 1)]
+            outputs = self.round((neighbour + 1) % EXPERTS)
+            outputs += [self.layer(index, routes[index], prefill=True) for index in (0, 1)]
             outputs += self.round(neighbour)
             return outputs + [self.layer(index, routes[index], prefill=True) for index in (2, 3, 4)]
 
