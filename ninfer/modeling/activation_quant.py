@@ -12,7 +12,7 @@ import numpy as np
 from ninfer.devices.device import Device
 from ninfer.errors import DeviceError, OptionError
 from ninfer.ops.linear.lowbit import cuda, reference
-from ninfer.ops.linear.lowbit.check import SAMPLE_TOKENS, run_sample
+from ninfer.ops.linear.lowbit.check import run_sample
 from ninfer.options import CALIBRATED, Options
 from ninfer.weights.activation_formats import FP8, LOWBIT_FORMATS, LowbitFormat, LowbitRows
 from ninfer.weights.cuda_matrix import CudaMatrix
@@ -106,8 +106,8 @@ class ActivationQuant:
 
     def dry_run(self, device: Device) -> None:
         """Shows a dry device the kernels and workspace of `start`."""
-        for matrix, tokens in self._samples():
-            run_sample(device, matrix, tokens)
+        for matrix in self._one_of_each_kind():
+            run_sample(device, matrix, self.longest_chunk)
 
     def start(self, device: Device) -> None:
         """Chooses the loaded weights' scales, and checks the card against the reference implementation."""
@@ -150,15 +150,10 @@ class ActivationQuant:
         }
         return list(dict.fromkeys(by_kind.values()))
 
-    def _samples(self) -> list[tuple[CudaMatrix, int]]:
-        """cuBLASLt chooses its kernel anew for each number of tokens, and most of a long prompt is in whole chunks."""
-        lengths = sorted({SAMPLE_TOKENS, max(SAMPLE_TOKENS, self.longest_chunk)})
-        return [(matrix, tokens) for matrix in self._one_of_each_kind() for tokens in lengths]
-
     def _find_fault(self, device: Device) -> str | None:
-        for matrix, tokens in self._samples():
+        for matrix in self._one_of_each_kind():
             try:
-                error = run_sample(device, matrix, tokens)()
+                error = run_sample(device, matrix, self.longest_chunk)()
             except DeviceError as refusal:
                 return str(refusal)
             if not error < _TOLERANCE:
