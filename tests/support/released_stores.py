@@ -1,11 +1,10 @@
-"""Context stores as the release that introduced version 1 wrote them, on a GPU and with the CPU's kernels.
+"""Context stores as release f850148 wrote them, in version 1, on a GPU and with the CPU's kernels.
 
 To write them again, give a Python that has that release, in tests/: `python -m support.released_stores PYTHON`.
 Never do so with later code to make a test pass: users' stores would then give wrong text.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tarfile
@@ -19,6 +18,7 @@ ARCHIVE = Path(__file__).with_suffix(".tar.xz")
 JOB = {"prompt": checkpoints.PROMPT[:71], "forced": checkpoints.CONTINUATION[:3], "max_new": 4, "top_logprobs": 20}
 SHARED_OPTIONS = {"max_context": 256, "host_context_mib": 4}
 ON_A_GPU = {codec: {"kv_dtype": codec} for codec in ("bf16", "int8", "fp8", "nvfp4", "k8v4")}
+# A drafter's bytes change no token, so this case pins only the identity, and where the target's bytes lie among them.
 ON_A_GPU["mtp"] = {"kv_dtype": "int8", "spec": "mtp"}
 _LOGPROBS = "logprobs.json"  # for each store, the release's own answer to JOB: [max_new, top_logprobs]
 
@@ -45,9 +45,9 @@ def write_model(folder):
 def extract(folder):
     """Returns the release's log-probabilities, by the name of the store."""
     with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
-    for path in folder.rglob("*"):
-        os.utime(path)  # or the store's time to live would have passed
+        for member in archive:  # without its old time, by which the store would expire it
+            (path := folder / member.name).parent.mkdir(exist_ok=True)
+            path.write_bytes(archive.extractfile(member).read())
     return json.loads((folder / _LOGPROBS).read_bytes())
 
 
