@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from support import released_stores
 from support.released_stores import JOB, ON_A_GPU, SHARED_OPTIONS
+from support.runs import outcome
 
-from ninfer.messages import Job, Tokens
+from ninfer.messages import Job
 from ninfer.testing.devices import open_runtime, require
 
 CASES = [(kind, name) for kind in ("emulator", "cuda", "cuda_portable") for name in ON_A_GPU] + [("native", "native")]
@@ -23,7 +24,6 @@ def test_a_released_store_gives_the_logprobs_that_it_gave_then(model, tmp_path, 
     expected = released_stores.extract(tmp_path)[name]
     options = SHARED_OPTIONS | ON_A_GPU.get(name, {})
     with open_runtime(require(kind), model, context_store=tmp_path, **options) as runtime:
-        updates = runtime.submit(Job(**JOB | {"forced": tuple(JOB["forced"])}))
-        rankings = [each for update in updates if isinstance(update, Tokens) for each in update.logprobs]
+        rankings = outcome(runtime.submit(Job(**JOB | {"forced": tuple(JOB["forced"])}))).logprobs
         assert runtime.totals().cached_tokens == len(JOB["prompt"]) - 1
     np.testing.assert_allclose([[logprob for _, logprob in each.top] for each in rankings], expected, atol=ROUNDING)
